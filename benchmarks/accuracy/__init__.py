@@ -1,0 +1,1 @@
+"""Accuracy of sfl_jax beside tuned peers: `python -m benchmarks.accuracy --help`."""

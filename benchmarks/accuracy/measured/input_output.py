@@ -1,0 +1,98 @@
+"""Systems with one input and one measured output, from nonlinearbenchmark.org."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..case import SFL, Case, timed
+from ..rollout import rmse, simulate
+
+# The arrow's amplitude leaves the training range after this many samples.
+ARROW_WITHIN_RANGE = 32_000
+
+
+def fit_silverbox(data):
+    import sfl_jax as sfl
+
+    return sfl.fit(data, order=2)
+
+
+def fit_cascaded_tanks(data):
+    import sfl_jax as sfl
+
+    return sfl.fit(data, hidden=1)
+
+
+def fit_emps(data):
+    import sfl_jax as sfl
+
+    return sfl.fit(data, order=2)
+
+
+class Record(NamedTuple):
+    ts: np.ndarray
+    ys: np.ndarray
+    us: np.ndarray
+    input_mode: str
+
+    def trajectories(self, samples=None):
+        import sfl_jax as sfl
+
+        head = slice(samples)
+        return sfl.Trajectories(
+            self.ts[head], self.ys[head], self.us[head], input_mode=self.input_mode
+        )
+
+
+def load_records(path, input_mode):
+    return {
+        name: Record(
+            rows["t"].to_numpy(float), rows[["y"]].to_numpy(), rows[["u"]].to_numpy(), input_mode
+        )
+        for name, rows in pd.read_csv(path).groupby("trajectory")
+    }
+
+
+def free_run_errors(model, record, given):
+    """Output errors of a simulation that has seen only the first `given` outputs."""
+    import sfl_jax as sfl
+
+    start = sfl.smooth(model, record.trajectories(given)).xs[0, -1]
+    path = simulate(model, start, record.ts[given - 1 :], record.us[given - 1 :])
+    return path[1:, 0] - record.ys[given:, 0]
+
+
+def score_silverbox(folder, given=50):
+    records = load_records(folder / "silverbox.csv", "smooth")
+    model, seconds = timed(fit_silverbox, records["train"].trajectories())
+    multisine = free_run_errors(model, records["test_multisine"], given)
+    arrow = free_run_errors(model, records["test_arrow"], given)
+    return {
+        "multisine_rmse_mV": 1e3 * rmse(multisine, 0),
+        "arrow_rmse_mV": 1e3 * rmse(arrow, 0),
+        "early_arrow_rmse_mV": 1e3 * rmse(arrow[: ARROW_WITHIN_RANGE - given], 0),
+        "seconds": seconds,
+    }
+
+
+def score_cascaded_tanks(folder, given=50):
+    records = load_records(folder / "cascaded_tanks.csv", "held")
+    model, seconds = timed(fit_cascaded_tanks, records["train"].trajectories())
+    return {"rmse_V": rmse(free_run_errors(model, records["test"], given), 0), "seconds": seconds}
+
+
+def score_emps(folder, given=20):
+    records = load_records(folder / "emps.csv", "held")
+    model, seconds = timed(fit_emps, records["train"].trajectories())
+    errors = free_run_errors(model, records["test"], given)
+    return {"rmse_mm": 1e3 * rmse(errors, 0), "seconds": seconds}
+
+
+def cases(folder, seed):
+    return [
+        Case("silverbox", seed, {SFL: partial(score_silverbox, folder)}),
+        Case("cascaded_tanks", seed, {SFL: partial(score_cascaded_tanks, folder)}),
+        Case("emps", seed, {SFL: partial(score_emps, folder)}),
+    ]

@@ -1,0 +1,1 @@
+"""Markdown tables of stored results, with the targets beside the figures."""

@@ -1,0 +1,40 @@
+"""Rollout errors on measured data."""
+
+from ..case import SFL
+from .markdown import cell, grouped, table
+
+# An upper limit, a required answer, or None for a figure that is only reported.
+TARGETS = {
+    "single_pendulum": {"angle_rmse_rad": 0.005},
+    "double_pendulum": {"angle_rmse_rad": 0.015},
+    "silverbox": {"multisine_rmse_mV": 0.30, "arrow_rmse_mV": 0.30, "early_arrow_rmse_mV": None},
+    "cascaded_tanks": {"rmse_V": 0.30},
+    "emps": {"rmse_mm": 2.6},
+    "mocap09": {"mse": 9.1},
+    "mocap35": {"mse": 10.1},
+    "mocap39": {"mse": 26.7},
+    "lynx_hare": {"rmse": None, "bounded": True},
+    "alpha_pinene": {"rmse": None, "bounded": True},
+}
+
+
+def is_met(value, target):
+    if value is None or target is None:
+        return None
+    return value == target if isinstance(target, bool) else value <= target
+
+
+def rows(case, results):
+    others = {result["method"]: result for result in results}
+    ours = others.pop(SFL, {})
+    for score, target in TARGETS[case].items():
+        value = float("inf") if "failure" in ours else ours.get(score)
+        references = ", ".join(f"{name} {cell(r.get(score))}" for name, r in others.items())
+        met = is_met(value, target)
+        yield [case, score, value, target, met, references or None, ours.get("seconds")]
+
+
+def tables(results):
+    by_case = grouped(results, lambda result: result["case"])
+    header = ["Data", "Score", SFL, "Target", "Met", "For reference", "Fit, s"]
+    return [table(header, [row for item in by_case.items() for row in rows(*item)])]
