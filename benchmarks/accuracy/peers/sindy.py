@@ -40,7 +40,10 @@ def regressions(ts, xs, powers):
     np.random.seed(0)  # PySINDy places its windows with the global generator.
     for half_width in WEAK_HALF_WIDTHS:
         forms = (weak_form(t, x, half_width) for t, x in zip(ts, xs, strict=True))
-        features, labels = zip(*forms, strict=True)
+        try:
+            features, labels = zip(*forms, strict=True)
+        except ValueError:  # PySINDy fails on a window with one sample; its other settings stand.
+            continue
         yield f"weak {half_width}", np.concatenate(features), np.concatenate(labels)
 
 
