@@ -1,0 +1,77 @@
+"""Learn dx/dt = f(x) + g(x)u from noisy, irregularly sampled trajectories."""
+
+from . import reference
+from ._data import Trajectories
+from ._estimators import FilterPath, gcv, neg_log_evidence, solve, solve_path
+from ._filters import (
+    AbstractFilter,
+    GradientFlow,
+    IteratedTikhonov,
+    Landweber,
+    NuMethod,
+    SpectralCutoff,
+    Tikhonov,
+)
+from ._kernels import (
+    RBF,
+    AbstractKernel,
+    ControlAffine,
+    Matern,
+    Periodic,
+    Points,
+    Polynomial,
+    Projected,
+)
+from ._models import Field, Rollout
+from ._numerics.trees import trainable
+from ._solvers import AbstractSolver, Exact, LowRank, Noise
+from ._stencils import (
+    BDF,
+    AbstractStencil,
+    AdamsBashforth,
+    AdamsMoulton,
+    CentredAdams,
+    SavitzkyGolay,
+)
+from ._windows import Windows, make_windows, residual
+
+__all__ = [
+    "BDF",
+    "RBF",
+    "AbstractFilter",
+    "AbstractKernel",
+    "AbstractSolver",
+    "AbstractStencil",
+    "AdamsBashforth",
+    "AdamsMoulton",
+    "CentredAdams",
+    "ControlAffine",
+    "Exact",
+    "Field",
+    "FilterPath",
+    "GradientFlow",
+    "IteratedTikhonov",
+    "Landweber",
+    "LowRank",
+    "Matern",
+    "Noise",
+    "NuMethod",
+    "Periodic",
+    "Points",
+    "Polynomial",
+    "Projected",
+    "Rollout",
+    "SavitzkyGolay",
+    "SpectralCutoff",
+    "Tikhonov",
+    "Trajectories",
+    "Windows",
+    "gcv",
+    "make_windows",
+    "neg_log_evidence",
+    "reference",
+    "residual",
+    "solve",
+    "solve_path",
+    "trainable",
+]

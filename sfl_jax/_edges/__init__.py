@@ -1,0 +1,1 @@
+"""Where the library meets files, terminals and plots. Heavy libraries load on first use."""

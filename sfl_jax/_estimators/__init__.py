@@ -1,0 +1,5 @@
+"""Pure estimators and objectives: all of them work under `jit`, `vmap`, `grad` and `jvp`."""
+
+from .linear import FilterPath, gcv, neg_log_evidence, solve, solve_path
+
+__all__ = ["FilterPath", "gcv", "neg_log_evidence", "solve", "solve_path"]

@@ -1,0 +1,282 @@
+"""One regression on the windows, and the objectives that score it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._filters import AbstractFilter, Tikhonov
+from .._kernels import AbstractKernel
+from .._models import Field, Recipe
+from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
+from .._numerics.trees import as_dtype, as_module, compiled, replace
+from .._solvers import (
+    AbstractSolver,
+    AbstractSystem,
+    LinearProblem,
+    Noise,
+    Solution,
+    default_solver,
+)
+from .._windows import Windows
+
+Known = Callable[..., Any] | None
+
+
+class Regression(NamedTuple):
+    """Everything but the filter."""
+
+    windows: Windows
+    kernel: AbstractKernel
+    known: Known
+    noise: Noise | None
+    solver: AbstractSolver | None
+
+    @classmethod
+    def checked(
+        cls, windows: Any, kernel: Any, known: Known, noise: Any, solver: Any
+    ) -> "Regression":
+        expect(windows, Windows, "windows", "`sfl.make_windows(data)`")
+        expect(kernel, AbstractKernel, "kernel", "a kernel such as `sfl.RBF()`")
+        expect(noise, Noise | None, "noise", "`sfl.Noise(measurement=...)`")
+        expect(solver, AbstractSolver | None, "solver", "`sfl.Exact()` or `sfl.LowRank(rank)`")
+        return cls(windows, kernel, as_module(known), noise, solver)
+
+    def prepared(self) -> "Regression":
+        """In the data's dtype, and with a solver."""
+        windows = self.windows
+        kernel, noise = as_dtype((self.kernel, self.noise), windows.labels.dtype)
+        kernel.check_outputs(windows.nodes)
+        solver = self.solver or default_solver(windows, kernel)
+        return self._replace(kernel=kernel, noise=noise, solver=solver)
+
+    def problem(self) -> LinearProblem:
+        windows, noise, labels = self.windows, self.noise, self.windows.labels
+        if self.known is not None:
+            labels = labels - windows.forcing(windows.nodes.evaluate(self.known))
+        if noise is None:
+            return LinearProblem.from_windows(windows, labels)
+        noise.check_states(labels.shape[1])
+        deviation = jnp.sqrt(noise.sample_variance(windows.nodes.x))[windows.index]
+        sources = [windows.a[..., None] * deviation]
+        if noise.log_stiffness is not None:
+            sources.append(windows.b[..., None] * deviation * noise.stiffness)
+        variance = noise.rate_variance(windows.steps)
+        *sources, variance = jnp.broadcast_arrays(*sources, variance[:, None])
+        sensitivity = jnp.stack(sources, axis=-1)[:, :, :, None]
+        return LinearProblem.from_windows(windows, labels, sensitivity, variance[:, 0, :, None])
+
+    def system(self) -> AbstractSystem:
+        assert self.solver is not None
+        return self.solver.assemble(self.problem(), self.kernel)
+
+    def resolved(self, filter: AbstractFilter | None) -> AbstractFilter:
+        """No filter means the posterior mean."""
+        expect(filter, AbstractFilter | None, "filter", "a filter such as `sfl.Tikhonov(1e-6)`")
+        if filter is None and self.noise is None:
+            raise ValueError(
+                "`filter=None` asks for the posterior mean, which needs `noise=`. Pass a noise "
+                "level, or a filter such as `sfl.Tikhonov(1e-6)`."
+            )
+        dtype = self.windows.labels.dtype
+        filter = filter or Tikhonov(1 / self.windows.count.astype(dtype))
+        if any(jnp.ndim(leaf) for leaf in jax.tree.leaves(filter)):
+            raise ValueError("The filter holds several values of `lam`: use `sfl.solve_path`.")
+        return as_dtype(filter, dtype)
+
+    def status(self, result: Array) -> Array:
+        factorised = failure_unless(jnp.isfinite(result).all(), Status.FACTORISATION_FAILED)
+        return first_failure(self.windows.status, factorised)
+
+    def field(self, solution: Solution, filter: AbstractFilter | None) -> Field:
+        windows = self.windows
+        assert self.solver is not None
+        size = jnp.sqrt(jnp.mean(windows.nodes.x**2, axis=0, where=windows.used[:, None]))
+        return Field(
+            expansion=solution.expansion,
+            known=self.known,
+            status=self.status(solution.expansion.coefficients),
+            scale=jax.lax.stop_gradient(jnp.where(size > 0, size, 1)),
+            recipe=Recipe(windows.stencil, filter, self.noise, self.solver),
+            posterior=solution.posterior,
+            input_mode=windows.input_mode,
+            state_names=windows.state_names,
+            input_names=windows.input_names,
+        )
+
+    def score(self, value: Array) -> tuple[Array, Array]:
+        """An objective, infinite on failure so that no search selects it, and its status."""
+        status = self.status(value)
+        return jnp.where(status == 0, value, jnp.inf), status
+
+
+def expect(value: Any, kind: Any, name: str, example: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"`{name}` must be {example}, got {type(value).__name__}.")
+
+
+def solve(
+    windows: Windows,
+    kernel: AbstractKernel,
+    filter: AbstractFilter | None = None,
+    *,
+    known: Known = None,
+    noise: Noise | None = None,
+    solver: AbstractSolver | None = None,
+) -> Field:
+    """Learn a field by one spectral regression.
+
+    A failure raises. Under `jit` or `vmap` it cannot, and the field has `ok` false instead.
+
+    Args:
+        windows: From `make_windows`.
+        kernel: The prior. With inputs, use `ControlAffine` for `f(x) + g(x) u`.
+        filter: Applied to the whitened Gram matrix over the number of windows. `None` gives the
+            posterior mean, which is `Tikhonov(1 / windows.count)`, and needs `noise`.
+        known: A part of the field that is given: `known(x, u)`, or `known(x)` without inputs.
+        noise: Whiten by this noise. `None` weights all labels equally.
+        solver: By default `Exact()` up to 4,096 equations, and `LowRank(512)` beyond.
+    """
+    field = _solve(Regression.checked(windows, kernel, known, noise, solver), filter)
+    raise_on_failure(field.status)
+    return field
+
+
+@compiled
+def _solve(regression: Regression, filter: AbstractFilter | None) -> Field:
+    regression = regression.prepared()
+    return regression.field(regression.system().solve(regression.resolved(filter)), filter)
+
+
+def gcv(
+    windows: Windows,
+    kernel: AbstractKernel,
+    filter: AbstractFilter | None = None,
+    *,
+    known: Known = None,
+    noise: Noise | None = None,
+    solver: AbstractSolver | None = None,
+) -> Float[Array, ""]:
+    """The generalised cross-validation score of `solve` with the same arguments.
+
+    It is the mean squared whitened residual over `(1 - degrees of freedom / equations)²`. It
+    compares kernels and filters; to compare noise levels, use `neg_log_evidence`. A failure
+    raises, or gives infinity under `jit` or `vmap`.
+    """
+    value, status = _gcv(Regression.checked(windows, kernel, known, noise, solver), filter)
+    raise_on_failure(status)
+    return value
+
+
+@compiled
+def _gcv(regression: Regression, filter: AbstractFilter | None) -> tuple[Array, Array]:
+    regression = regression.prepared()
+    score = regression.system().solve(regression.resolved(filter), with_gcv=True).gcv
+    assert score is not None
+    return regression.score(score)
+
+
+def neg_log_evidence(
+    windows: Windows,
+    kernel: AbstractKernel,
+    noise: Noise,
+    *,
+    known: Known = None,
+    solver: AbstractSolver | None = None,
+) -> Float[Array, ""]:
+    """The negative log marginal likelihood of the labels, in nats.
+
+    The arguments are those of `solve`. A failure raises, or gives infinity under `jit` or `vmap`.
+    """
+    expect(noise, Noise, "noise", "`sfl.Noise(measurement=...)`")
+    value, status = _neg_log_evidence(Regression.checked(windows, kernel, known, noise, solver))
+    raise_on_failure(status)
+    return value
+
+
+@compiled
+def _neg_log_evidence(regression: Regression) -> tuple[Array, Array]:
+    regression = regression.prepared()
+    return regression.score(regression.system().neg_log_evidence())
+
+
+class FilterPath(eqx.Module):
+    """The fields of several filters. `path[k]` is the k-th.
+
+    Attributes:
+        gcv: The score of each.
+        spectrum: The eigenvalues that the filters act on, largest first; one row per output
+            if the outputs have different Gram matrices.
+    """
+
+    first: Field
+    coefficients: Float[Array, "filters groups size shared"]
+    status: Array
+    gcv: Float[Array, " filters"]
+    spectrum: Float[Array, "groups size"]
+
+    def __len__(self) -> int:
+        return len(self.gcv)
+
+    def __iter__(self):
+        return (self[k] for k in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Field:
+        expansion = replace(self.first.expansion, coefficients=self.coefficients[index])
+        return replace(self.first, expansion=expansion, status=self.status[index])
+
+    def best(self) -> Field:
+        """The field with the lowest `gcv`."""
+        return self[jnp.argmin(self.gcv)]
+
+
+def solve_path(
+    windows: Windows,
+    kernel: AbstractKernel,
+    filters: AbstractFilter | Sequence[AbstractFilter],
+    *,
+    known: Known = None,
+    noise: Noise | None = None,
+    solver: AbstractSolver | None = None,
+) -> FilterPath:
+    """`solve` and `gcv` for many filters, from one eigendecomposition.
+
+    `filters` is one filter with an array of `lam`, or a list of any filters. The fields carry no
+    posterior: for that, call `solve` with the filter you choose.
+    """
+    filters = [filters] if isinstance(filters, AbstractFilter) else list(filters)
+    if not filters:
+        raise ValueError("`filters` is empty.")
+    path = _solve_path(Regression.checked(windows, kernel, known, noise, solver), filters)
+    raise_on_failure(path.status)
+    return path
+
+
+@compiled
+def _solve_path(regression: Regression, filters: list[AbstractFilter]) -> FilterPath:
+    regression = regression.prepared()
+    system = regression.system()
+    eigensystem = system.eigensystem()
+
+    def run(filter: AbstractFilter) -> Solution:
+        return system.solve(regression.resolved(filter), eigensystem, with_gcv=True)
+
+    def scored(filter: AbstractFilter) -> tuple[Array, ...]:
+        expansion, _, score = run(filter)
+        assert score is not None
+        coefficients = expansion.coefficients
+        return coefficients, regression.status(coefficients), regression.score(score)[0]
+
+    stacks = [jax.tree.map(jnp.atleast_1d, filter) for filter in filters]
+    parts = [jax.vmap(scored, axis_size=_length(stack))(stack) for stack in stacks]
+    first = run(jax.tree.map(lambda leaf: leaf[0], stacks[0]))._replace(posterior=None)
+    coefficients, status, scores = (jnp.concatenate(part) for part in zip(*parts, strict=True))
+    field = regression.field(first, None)
+    return FilterPath(field, coefficients, status, scores, eigensystem.values[:, ::-1])
+
+
+def _length(stack: AbstractFilter) -> int:
+    return max((len(leaf) for leaf in jax.tree.leaves(stack)), default=1)

@@ -1,0 +1,151 @@
+"""What kernels take and return."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._numerics.trees import needs_two
+
+
+class Points(eqx.Module):
+    """Places where a field is evaluated. Without inputs, `u` has no columns."""
+
+    x: Float[Array, "points n"]
+    u: Float[Array, "points m"]
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, index: Any) -> "Points":
+        return Points(self.x[index], self.u[index])
+
+    @property
+    def joined(self) -> Float[Array, "points n+m"]:
+        return jnp.concatenate([self.x, self.u], axis=-1)
+
+    def without_inputs(self) -> "Points":
+        return Points(self.x, self.u[:, :0])
+
+    def evaluate(self, field: Callable[..., Any]) -> Float[Array, "points n"]:
+        """A user's `field(x)` or `field(x, u)` at every point. Without inputs, either will do."""
+        arguments = (self.x, self.u) if self.u.shape[1] or needs_two(field) else (self.x,)
+        values = jax.vmap(lambda *point: jnp.asarray(field(*point), self.x.dtype))(*arguments)
+        if values.size != self.x.size:
+            raise ValueError(
+                f"The function must return one rate per state, shape {self.x.shape[1:]}, "
+                f"but it returned shape {values.shape[1:]}."
+            )
+        return values.reshape(self.x.shape)
+
+
+class Scales(NamedTuple):
+    """The typical sizes of a data set, on the host. Coordinates are the states, then the inputs."""
+
+    centre: np.ndarray
+    spread: np.ndarray
+    amplitude: np.ndarray  # Of the field: one for each output, or one for all.
+    states: int
+
+    def with_amplitude(self, amplitude: Any) -> "Scales":
+        return self._replace(amplitude=np.asarray(amplitude, float))
+
+    def without_inputs(self) -> "Scales":
+        return self._replace(centre=self.centre[: self.states], spread=self.spread[: self.states])
+
+    def centre_point(self) -> Points:
+        return Points(*map(jax.device_put, np.split(self.centre[None], [self.states], axis=1)))
+
+
+class Features(NamedTuple):
+    """A finite basis of fields, at some points.
+
+    With one `coupled` output, each of the `groups` outputs has its own functions, or all share one
+    set. Otherwise there is one group, and each function is a whole vector field.
+
+    Attributes:
+        values: The functions at the points.
+        inner: Their inner products in the kernel's space: the prior precision of their weights.
+        mixing: If given, the field is this matrix times the outputs described above.
+    """
+
+    values: Float[Array, "groups points coupled size"]
+    inner: Float[Array, "groups size size"]
+    mixing: Float[Array, "n outputs"] | None = None
+
+    @property
+    def is_coupled(self) -> bool:
+        return self.mixing is not None or self.values.shape[2] > 1
+
+    def coupled(self, outputs: int) -> "Features":
+        """The same basis, written as whole vector fields with `outputs` components."""
+        values, inner, mixing = self
+        if values.shape[2] > 1:
+            return self
+        mixing = jnp.eye(outputs, dtype=values.dtype) if mixing is None else mixing
+        groups, size = mixing.shape[1], values.shape[-1]
+        spread = mixing[None, :, :, None] * jnp.moveaxis(values, 0, 2)
+        blocks = jnp.eye(groups, dtype=inner.dtype)[:, None, :, None] * inner[:, :, None, :]
+        return Features(
+            spread.reshape(1, -1, len(mixing), groups * size),
+            blocks.reshape(1, groups * size, groups * size),
+        )
+
+
+def combine(
+    values: Float[Array, "groups points coupled size"],
+    weights: Float[Array, "groups size shared"],
+    mixing: Array | None = None,
+) -> Float[Array, "points n"]:
+    """The field with these weights. Of the groups, coupled and shared axes, one is the output."""
+    groups, points, coupled, size = values.shape
+    out = values.reshape(groups, points * coupled, size) @ weights
+    out = jnp.moveaxis(out.reshape(len(out), points, coupled * weights.shape[-1]), 0, 1)
+    out = out.reshape(points, out.shape[1] * out.shape[2])
+    return out if mixing is None else out @ mixing.T
+
+
+def sections(gram: Array) -> Float[Array, "groups points coupled size"]:
+    """Any kind of Gram matrix, laid out like `Features.values`."""
+    if gram.ndim == 4:
+        return gram.reshape(1, *gram.shape[:2], gram.shape[2] * gram.shape[3])
+    return (gram if gram.ndim == 3 else gram[None])[:, :, None, :]
+
+
+def finite_features(values: Float[Array, "*outputs points size"]) -> Features:
+    """Functions whose weights are independent and standard normal."""
+    values = sections(values)
+    groups, size = len(values), values.shape[-1]
+    return Features(
+        values, jnp.broadcast_to(jnp.eye(size, dtype=values.dtype), (groups, size, size))
+    )
+
+
+def as_matrix(gram: Array, outputs: int) -> Float[Array, "a n b n"]:
+    """Any kind of Gram matrix as a full one."""
+    if gram.ndim == 4:
+        return gram
+    diagonal = jnp.moveaxis(sections(gram)[:, :, 0], 0, 1)
+    return diagonal[..., None] * jnp.eye(outputs, dtype=gram.dtype)[:, None, :]
+
+
+def concatenate(parts: list[Features]) -> Features:
+    """The basis of a sum of independent fields."""
+    for part in parts:
+        if part.is_coupled:
+            outputs = part.values.shape[2] if part.mixing is None else len(part.mixing)
+            parts = [each.coupled(outputs) for each in parts]
+            break
+    groups = max(len(part.values) for part in parts)
+
+    def widen(array: Array) -> Array:
+        return jnp.broadcast_to(array, (groups, *array.shape[1:]))
+
+    return Features(
+        jnp.concatenate([widen(part.values) for part in parts], axis=-1),
+        jax.vmap(jax.scipy.linalg.block_diag)(*(widen(part.inner) for part in parts)),
+    )

@@ -1,0 +1,148 @@
+"""The kernel protocol, and sums and products of kernels."""
+
+import abc
+import functools
+import operator
+from typing import Any, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from .._numerics.trees import floating, precise, replace
+from .arrays import Features, Points, Scales, as_matrix, concatenate, sections
+
+
+class AbstractKernel(eqx.Module):
+    """A prior over fields `F(x, u)`. A new kernel needs only `gram`."""
+
+    @abc.abstractmethod
+    def gram(self, a: Points, b: Points) -> Array:
+        """The kernel between all pairs of points. Its number of axes declares its kind:
+
+        - `(A, B)`: scalar, one kernel shared by independent outputs;
+        - `(n, A, B)`: diagonal, a kernel for each independent output;
+        - `(A, n, B, n)`: a full matrix that couples the outputs.
+        """
+
+    def kind(self, points: Points) -> Literal["scalar", "diagonal", "matrix"]:
+        """What `gram` returns on points like these."""
+        return ("scalar", "diagonal", "matrix")[self._gram_shape(points).ndim - 2]
+
+    def check_outputs(self, points: Points) -> None:
+        shape, states = self._gram_shape(points).shape, points.x.shape[1]
+        outputs = states if len(shape) == 2 else shape[len(shape) - 3]
+        if outputs != states and shape != (1, 1, 1):
+            raise ValueError(
+                f"The kernel has {outputs} outputs but the data has {states} states. Give one "
+                "`variance`, or row of `lengthscale`, for each state or one for all."
+            )
+
+    def _gram_shape(self, points: Points) -> jax.ShapeDtypeStruct:
+        return eqx.filter_eval_shape(lambda kernel, p: kernel.gram(p[:1], p[:1]), self, points)
+
+    def features(self, points: Points, centres: Points) -> Features:
+        """A finite basis at `points`. By default, the kernel's sections at `centres`."""
+        inner = sections(self.gram(centres, centres))
+        size = inner.shape[-1]
+        return Features(sections(self.gram(points, centres)), inner.reshape(-1, size, size))
+
+    def is_finite(self, states: int, inputs: int) -> bool:
+        """Whether `features` represents the kernel exactly, whatever the centres."""
+        return False
+
+    def input_degree(self, states: int, inputs: int) -> float:
+        """The degree in `u` of the fields it holds: at most 1 if they are control-affine."""
+        return float("inf") if inputs else 0
+
+    def scaled_to(self, scales: Scales) -> Self:
+        """The same structure with hyperparameters that suit data of these scales."""
+        return self
+
+    @precise
+    def __call__(
+        self, x: ArrayLike, y: ArrayLike, u: ArrayLike | None = None, v: ArrayLike | None = None
+    ) -> Array:
+        """The kernel between `(x, u)` and `(y, v)`: shape `()`, `(n,)` or `(n, n)`."""
+
+        def point(state: Any, control: Any) -> Points:
+            state = jnp.atleast_1d(floating(state))
+            control = state[:0] if control is None else jnp.atleast_1d(floating(control))
+            return Points(state[None], control[None])
+
+        gram = self.gram(point(x, u), point(y, v))
+        return gram[0, :, 0, :] if gram.ndim == 4 else gram[..., 0, 0]
+
+    def __add__(self, other: "AbstractKernel") -> "Sum":
+        return Sum((self, other)) if isinstance(other, AbstractKernel) else NotImplemented
+
+    def __mul__(self, other: "AbstractKernel") -> "Product":
+        return Product((self, other)) if isinstance(other, AbstractKernel) else NotImplemented
+
+
+def add_grams(grams: list[Array]) -> Array:
+    outputs = next((gram.shape[1] for gram in grams if gram.ndim == 4), None)
+    if outputs is not None:
+        grams = [as_matrix(gram, outputs) for gram in grams]
+    return functools.reduce(operator.add, grams)
+
+
+def multiply_grams(first: Array, second: Array) -> Array:
+    if first.ndim < second.ndim:
+        first, second = second, first
+    if first.ndim < 4:
+        return first * second
+    if second.ndim > 2:
+        raise ValueError(
+            "A matrix-valued kernel can only be multiplied by a scalar one: any other product "
+            "loses its structure. Give the other factor a single variance and length scale."
+        )
+    return first * second[:, None, :, None]
+
+
+class Sum(AbstractKernel):
+    """`a + b`: the field is a sum of independent parts."""
+
+    parts: tuple[AbstractKernel, ...]
+
+    def gram(self, a: Points, b: Points) -> Array:
+        return add_grams([part.gram(a, b) for part in self.parts])
+
+    def features(self, points: Points, centres: Points) -> Features:
+        return concatenate([part.features(points, centres) for part in self.parts])
+
+    def is_finite(self, states: int, inputs: int) -> bool:
+        return all(part.is_finite(states, inputs) for part in self.parts)
+
+    def input_degree(self, states: int, inputs: int) -> float:
+        return max(part.input_degree(states, inputs) for part in self.parts)
+
+    def scaled_to(self, scales: Scales) -> Self:
+        return replace(self, parts=tuple(part.scaled_to(scales) for part in self.parts))
+
+
+class Product(AbstractKernel):
+    """`a * b`: the field is a sum of products of the factors' functions."""
+
+    factors: tuple[AbstractKernel, AbstractKernel]
+
+    def gram(self, a: Points, b: Points) -> Array:
+        return multiply_grams(*(factor.gram(a, b) for factor in self.factors))
+
+    def input_degree(self, states: int, inputs: int) -> float:
+        return sum(factor.input_degree(states, inputs) for factor in self.factors)
+
+    def scaled_to(self, scales: Scales) -> Self:
+        # One factor carries the amplitude, and the other is scalar.
+        carrier = int(self.factors[1].kind(scales.centre_point()) == "matrix")
+        factors = tuple(
+            factor.scaled_to(scales if k == carrier else scales.with_amplitude(1.0))
+            for k, factor in enumerate(self.factors)
+        )
+        return replace(self, factors=factors)
+
+
+def per_output(value: Float[Array, "*outputs"]) -> Array:
+    """Shape a scalar or per-output factor to multiply a Gram or feature matrix."""
+    return value[..., None, None]

@@ -1,0 +1,188 @@
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from .._data import InputMode
+from .._filters import AbstractFilter
+from .._kernels import AbstractKernel, Points
+from .._numerics.status import describe, raise_on_failure
+from .._numerics.trees import as_dtype, compiled, fixed, floating
+from .._solvers import AbstractSolver, Expansion, Noise
+from .._stencils import AbstractStencil
+from .rollout import Rollout, simulate
+
+# Points evaluated at a time, which bounds the memory of a large batch.
+_CHUNK = 2048
+
+
+class Recipe(eqx.Module):
+    """How a field was solved for, apart from its kernel."""
+
+    stencil: AbstractStencil
+    filter: AbstractFilter | None
+    noise: Noise | None
+    solver: AbstractSolver
+
+
+class Field(eqx.Module):
+    """A learned `dx/dt = F(x, u)`, as `solve` and `fit` return it.
+
+    Attributes:
+        expansion: The learned part.
+        known: The part that was given, if any.
+        scale: The typical size of each state.
+        report: What `fit` chose and measured; `None` from `solve`.
+    """
+
+    expansion: Expansion
+    known: Callable[..., Any] | None
+    status: Int[Array, ""]
+    scale: Float[Array, " n"] = fixed()
+    recipe: Recipe = fixed()
+    posterior: Any = fixed()
+    input_mode: InputMode | None = eqx.field(static=True)
+    state_names: tuple[str, ...] = eqx.field(static=True)
+    input_names: tuple[str, ...] = eqx.field(static=True)
+    report: Any = fixed(default=None)
+
+    @property
+    def kernel(self) -> AbstractKernel:
+        return self.expansion.kernel
+
+    @property
+    def noise(self) -> Noise | None:
+        return self.recipe.noise
+
+    @property
+    def ok(self) -> Bool[Array, ""]:
+        """False only for a field solved under `jit` or `vmap`, where a failure cannot raise."""
+        return self.status == 0
+
+    @property
+    def message(self) -> str:
+        """Why `ok` is false."""
+        return describe(self.status)
+
+    def rates(self, points: Points) -> Float[Array, "points n"]:
+        """The field at points of its own dtype, without checks."""
+        learned = self.expansion(points)
+        return learned if self.known is None else learned + points.evaluate(self.known)
+
+    def __call__(self, x: ArrayLike, u: ArrayLike | None = None) -> Float[Array, "*batch n"]:
+        """`dx/dt`. `x` and `u` may have leading batch axes, which broadcast."""
+        return self.map_points(Field.rates, x, u)
+
+    def map_points(self, fn: Callable[..., Array], x: ArrayLike, u: ArrayLike | None) -> Array:
+        """`fn(field, points)` over the caller's batch, in bounded memory and the caller's dtype."""
+        raise_on_failure(self.status)
+        states, inputs = len(self.state_names), len(self.input_names)
+        if (u is None) != (inputs == 0):
+            raise ValueError(
+                f"This model has {inputs} inputs: call it as "
+                + ("`model(x, u)`, or use `model.drift(x)`." if inputs else "`model(x)`.")
+            )
+        x = with_channels(floating(x), states, "x", "states")
+        u = None if u is None else with_channels(floating(u), inputs, "u", "inputs")
+        return _map_points(fn, self, x, u)
+
+    def vector_field(self, t: Any, x: Array, args: Any = None) -> Array:
+        """The signature of `diffrax.ODETerm`, with `args` as the input."""
+        return self(x, args if self.input_names else None)
+
+    def drift(self, x: ArrayLike) -> Float[Array, "*batch n"]:
+        """`f(x)`: the field at zero input."""
+        return self(x, np.zeros(len(self.input_names)) if self.input_names else None)
+
+    def input_matrix(self, x: ArrayLike) -> Float[Array, "*batch n m"]:
+        """`g(x)` of a control-affine model."""
+        inputs = len(self.input_names)
+        if inputs == 0:
+            raise ValueError("This model has no inputs, so it has no input matrix.")
+        if self.kernel.input_degree(len(self.state_names), inputs) > 1:
+            raise ValueError(
+                "This model is not affine in its inputs, so it has no g(x). Use a "
+                "`ControlAffine` kernel, or linearise with `jax.jacfwd(model, 1)(x, u)`."
+            )
+        x = floating(x)
+        return jax.jacfwd(lambda u: self(x, u))(jnp.zeros(inputs, x.dtype))
+
+    def simulate(
+        self,
+        x0: ArrayLike,
+        ts: ArrayLike,
+        us: Any = None,
+        *,
+        dt: float | None = None,
+        rtol: float | None = None,
+        atol: ArrayLike | None = None,
+        max_steps: int | None = None,
+        adjoint: diffrax.AbstractAdjoint | None = None,
+    ) -> Rollout:
+        """Integrate from `x0` at `ts[0]`, giving one row per time.
+
+        A rollout that blows up does not raise: check `rollout.ok` and `rollout.message`.
+
+        Args:
+            x0: One start, or a batch of them.
+            ts: Increasing times.
+            us: An array with one row per time, read as the model's `input_mode` says; a
+                constant; or a callable `us(t, x)`.
+            dt: Take fixed Runge-Kutta steps no longer than this. Both derivative modes work.
+            rtol: Relative tolerance of the adaptive steps: 1e-8, or 1e-5 in float32.
+            atol: Absolute tolerance: `rtol` times each state's scale, over 100.
+            max_steps: Give up after this many steps.
+            adjoint: How Diffrax differentiates the adaptive steps. The default is reverse-only.
+        """
+        raise_on_failure(self.status)
+        return simulate(
+            self,
+            with_channels(floating(x0), len(self.state_names), "x0", "states"),
+            ts,
+            us,
+            inputs=len(self.input_names),
+            input_mode=self.input_mode,
+            scale=self.scale,
+            dt=dt,
+            rtol=rtol,
+            atol=atol,
+            max_steps=max_steps,
+            adjoint=adjoint,
+        )
+
+
+def with_channels(values: Array, count: int, name: str, what: str) -> Array:
+    """A single channel may come without its axis."""
+    if values.shape[-1:] == (count,):
+        return values
+    if count == 1:
+        return values[..., None]
+    raise ValueError(
+        f"`{name}` has shape {values.shape}, but the model has {count} {what} on the last axis."
+    )
+
+
+@compiled
+def _map_points(fn: Callable[..., Array], field: Field, x: Array, u: Array | None) -> Array:
+    u = x[..., :0] if u is None else u
+    batch = jnp.broadcast_shapes(x.shape[:-1], u.shape[:-1])
+    size = int(np.prod(batch))
+    flat = (jnp.broadcast_to(z, batch + z.shape[-1:]).reshape(size, z.shape[-1]) for z in (x, u))
+    field, points = as_dtype((field, Points(*flat)), jnp.result_type(x, field.scale))
+    if size <= _CHUNK:
+        values = fn(field, points)
+    else:
+        chunks = points[
+            jnp.minimum(jnp.arange(size + -size % _CHUNK), size - 1).reshape(-1, _CHUNK)
+        ]
+        values = lax.map(jax.checkpoint(lambda chunk: fn(field, chunk)), chunks)
+        values = values.reshape(-1, *values.shape[2:])[:size]
+    # A failed solve must not pass for a field, even where it cannot raise.
+    values = jnp.where(field.ok, values, jnp.nan)
+    return values.reshape(batch + values.shape[1:]).astype(x.dtype)

@@ -1,0 +1,63 @@
+"""Banded matrices, applied as small dense products on blocks of rows."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+def block_rows(reach: int) -> int:
+    """Rows per block: a power of two, and enough that a block overlaps only its neighbours."""
+    return max(16, 1 << (reach - 1).bit_length())
+
+
+def pad_axis(array: Array, after: int, before: int = 0, axis: int = 0, mode: str = "constant"):
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (before, after)
+    return jnp.pad(array, widths, mode=mode)
+
+
+class Band(eqx.Module):
+    """A matrix whose row `i` has `values[i, j]` in column `stride * i + offsets[i, j]`.
+
+    Offsets lie in `[0, stride * (reach + 1))`. The row count is a multiple of `block`, and the
+    columns run one block further. An entry may itself be an array: those axes come last.
+    """
+
+    values: Float[Array, "rows width ..."]
+    offsets: Int[Array, "rows width"]
+    stride: int = eqx.field(static=True)
+    reach: int = eqx.field(static=True)
+
+    @property
+    def block(self) -> int:
+        return block_rows(self.reach)
+
+    @property
+    def rows(self) -> int:
+        return len(self.offsets)
+
+    @property
+    def columns(self) -> int:
+        return self.stride * (self.rows + self.block)
+
+    def blocks(self, height: int | None = None) -> Float[Array, "blocks height span ..."]:
+        """The dense part of each block of rows, from the first column that the block can reach."""
+        height = height or self.block
+        span = self.stride * (height + self.reach)
+        local = self.offsets + self.stride * (jnp.arange(self.rows) % height)[:, None]
+        hits = (local[..., None] == np.arange(span)).astype(self.values.dtype)
+        dense = jnp.einsum("iws,iw...->is...", hits, self.values)
+        return dense.reshape(-1, height, *dense.shape[1:])
+
+    def __matmul__(self, x: Float[Array, "columns ..."]) -> Float[Array, "rows ..."]:
+        if self.reach == 0 and self.stride == 1:
+            return jnp.einsum("i,i...->i...", self.values.sum(axis=1), x[: self.rows])
+        stacked = x.reshape(self.rows // self.block + 1, self.stride * self.block, -1)
+        spans = jnp.concatenate([stacked[:-1], stacked[1:, : self.stride * self.reach]], axis=1)
+        return (self.blocks() @ spans).reshape(self.rows, *x.shape[1:])
+
+    def transposed_times(self, y: Float[Array, "rows ..."]) -> Float[Array, "columns ..."]:
+        like = jax.ShapeDtypeStruct((self.columns, *y.shape[1:]), y.dtype)
+        return jax.linear_transpose(self.__matmul__, like)(y)[0]

@@ -1,0 +1,205 @@
+"""Dense factorisations of stacks of matrices.
+
+JAX 0.10 deadlocks on a small CPU when one program holds independent *batched* LAPACK calls.
+Every factorisation here therefore loops over a batch on the CPU, also under the user's `vmap`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float
+
+from .trees import precise
+
+Stack = Float[Array, "groups size size"]
+
+# Below this size one LAPACK call beats splitting the work into matrix products.
+_LEAF_SIZE = 256
+
+
+def map_stack(fn: Callable[..., Any], *stacks: Array) -> Any:
+    """`vmap`, but as a loop on the CPU."""
+    if len(stacks[0]) == 1:
+        return jax.tree.map(lambda out: out[None], fn(*(stack[0] for stack in stacks)))
+    return lax.platform_dependent(
+        *stacks, cpu=lambda *xs: lax.map(lambda row: fn(*row), xs), default=jax.vmap(fn)
+    )
+
+
+def _looped_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Lift a function of single matrices to stacks; `vmap` only makes the stack taller."""
+    stacked = custom_vmap(lambda *stacks: map_stack(fn, *stacks))
+
+    @stacked.def_vmap
+    def rule(size: int, batched: list[bool], *stacks: Array) -> tuple[Any, Any]:
+        if not batched[0]:  # One matrix and many right-hand sides, as in `jacfwd`.
+            columns = jnp.moveaxis(stacks[1], 0, -1)
+            out = stacked(stacks[0], columns.reshape(*columns.shape[:2], -1))
+            return jnp.moveaxis(out.reshape(columns.shape), -1, 0), True
+        full = [
+            x if b else jnp.broadcast_to(x, (size, *x.shape))
+            for x, b in zip(stacks, batched, strict=True)
+        ]
+        out = stacked(*(x.reshape(-1, *x.shape[2:]) for x in full))
+        out = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), out)
+        return out, jax.tree.map(lambda _: True, out)
+
+    return stacked
+
+
+_cholesky = _looped_on_cpu(lambda a: lax.linalg.cholesky(a, symmetrize_input=False))
+_forward = _looped_on_cpu(lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True))
+_backward = _looped_on_cpu(
+    lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True, trans=1)
+)
+# Not differentiable: see `apply_filter` for the derivative of a function of the spectrum.
+eigh = _looped_on_cpu(lambda a: tuple(jnp.linalg.eigh(a)))
+
+
+@precise
+def solve_lower(factor: Stack, rhs: Array, transpose: bool = False) -> Array:
+    """`factor⁻¹ rhs`, or `factor⁻ᵀ rhs`, for lower-triangular factors."""
+    solve, adjoint = (_backward, _forward) if transpose else (_forward, _backward)
+    return lax.custom_linear_solve(
+        precise(lambda x: (factor.mT if transpose else factor) @ x),
+        rhs,
+        lambda _, b: solve(factor, b),
+        lambda _, b: adjoint(factor, b),
+    )
+
+
+def _cho_solve(factor: Stack, rhs: Array) -> Array:
+    return _backward(factor, _forward(factor, rhs))
+
+
+@jax.custom_jvp
+def cholesky(matrix: Stack) -> Stack:
+    """Lower Cholesky factors; NaN where a matrix is not positive definite."""
+    return _cholesky(matrix)
+
+
+@cholesky.defjvp
+@precise
+def _cholesky_jvp(primals: tuple[Stack], tangents: tuple[Stack]) -> tuple[Stack, Stack]:
+    factor = cholesky(*primals)
+    inner = solve_lower(factor, solve_lower(factor, tangents[0]).mT)
+    return factor, factor @ _half_lower(inner)
+
+
+def _half_lower(matrix: Stack) -> Stack:
+    ones = jnp.ones(matrix.shape[-2:], matrix.dtype)
+    return matrix * (jnp.tril(ones) + jnp.tril(ones, -1)) / 2
+
+
+def identity_like(matrix: Stack) -> Stack:
+    return jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+
+
+@jax.custom_jvp
+def inverse_cholesky(matrix: Stack) -> Stack:
+    """`L⁻¹` for `matrix = L Lᵀ`. Its derivative takes matrix products only."""
+    return _inverse_cholesky(matrix)
+
+
+_inverse_cholesky = _looped_on_cpu(
+    lambda a: jax.scipy.linalg.solve_triangular(
+        lax.linalg.cholesky(a, symmetrize_input=False), identity_like(a), lower=True
+    )
+)
+
+
+@inverse_cholesky.defjvp
+@precise
+def _inverse_cholesky_jvp(primals: tuple[Stack], tangents: tuple[Stack]) -> tuple[Stack, Stack]:
+    inverse = inverse_cholesky(*primals)
+    return inverse, -_half_lower(inverse @ tangents[0] @ inverse.mT) @ inverse
+
+
+@precise
+def _cho_inverse(factor: Stack) -> Stack:
+    """`(L Lᵀ)⁻¹`, by halves so that the zeros of the triangle cost nothing."""
+    size = factor.shape[-1]
+    if size <= _LEAF_SIZE:
+        return _cho_solve(factor, identity_like(factor))
+    half = size // 2
+    first, below, second = factor[:, :half, :half], factor[:, half:, :half], factor[:, half:, half:]
+    corner = _cho_inverse(second)
+    link = _backward(first, below.mT)
+    off = -link @ corner
+    return jnp.block([[_cho_inverse(first) - off @ link.mT, off], [off.mT, corner]])
+
+
+def diagonal(matrix: Stack) -> Float[Array, "groups size"]:
+    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+
+
+def add_diagonal(matrix: Array, values: Array) -> Array:
+    return matrix + jnp.eye(matrix.shape[-1], dtype=matrix.dtype) * values[..., None]
+
+
+def rounding_ridge(matrix: Array) -> Array:
+    """The least addition to each diagonal entry that rounding errors do not swamp.
+
+    It is proportional to that entry, so it does not depend on the units of a row.
+    """
+    info = jnp.finfo(matrix.dtype)
+    return info.eps * matrix.shape[-1] * lax.stop_gradient(diagonal(matrix)) + info.tiny**0.5
+
+
+class PositiveDefinite(NamedTuple):
+    """Matrices with their Cholesky factors.
+
+    Derivatives of every order follow closed forms in `matrix` and never pass through the
+    factorisation, which makes them several times cheaper.
+    """
+
+    matrix: Stack
+    factor: Stack
+
+    @classmethod
+    def factorise(cls, matrix: Stack) -> "PositiveDefinite":
+        return cls(matrix, _cholesky(lax.stop_gradient(matrix)))
+
+    @precise
+    def solve(self, rhs: Array) -> Array:
+        return lax.custom_linear_solve(
+            precise(lambda x: self.matrix @ x),
+            rhs,
+            lambda _, b: _cho_solve(self.factor, b),
+            symmetric=True,
+        )
+
+    def inverse(self) -> Stack:
+        return _inverse(*self)
+
+    def log_determinant(self) -> Float[Array, ""]:
+        """Summed over the stack."""
+        return _log_determinant(*self)
+
+
+@jax.custom_jvp
+def _inverse(matrix: Stack, factor: Stack) -> Stack:
+    return _cho_inverse(factor)
+
+
+@_inverse.defjvp
+@precise
+def _inverse_jvp(
+    primals: tuple[Stack, Stack], tangents: tuple[Stack, Stack]
+) -> tuple[Stack, Stack]:
+    inverse = _inverse(*primals)
+    return inverse, -inverse @ tangents[0] @ inverse
+
+
+@jax.custom_jvp
+def _log_determinant(matrix: Stack, factor: Stack) -> Array:
+    return 2 * jnp.log(diagonal(factor)).sum()
+
+
+@_log_determinant.defjvp
+def _log_determinant_jvp(primals: tuple[Stack, Stack], tangents: tuple[Stack, Stack]) -> Any:
+    return _log_determinant(*primals), jnp.sum(_inverse(*primals) * tangents[0])

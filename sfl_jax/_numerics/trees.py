@@ -1,0 +1,124 @@
+"""How modules store their parameters, and which of them may be trained."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def precise(fn: Callable[P, T]) -> Callable[P, T]:
+    """Run `fn` with full-precision matrix products: GPUs and TPUs default to far fewer bits."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return fn(*args, **kwargs)
+
+    return wrapped
+
+
+def compiled(fn: Callable[P, T]) -> Callable[P, T]:
+    """`precise` and `eqx.filter_jit` together."""
+    return cast(Callable[P, T], eqx.filter_jit(precise(fn)))
+
+
+def fixed(**kwargs: Any) -> Any:
+    """Declare a module field that holds data or structure, which `trainable` leaves alone."""
+    return eqx.field(metadata={"fixed": True}, **kwargs)
+
+
+def trainable(tree: Any) -> Any:
+    """The filter spec of the parameters in `tree`, for `eqx.partition` and `eqx.filter`.
+
+    Hyperparameters, a field's coefficients and the floating arrays of your own modules are
+    `True`. Centres, periods, structure matrices and diagnostics are `False`.
+    """
+    frozen = set()
+    if isinstance(tree, eqx.Module):
+        frozen = {field.name for field in dataclasses.fields(tree) if field.metadata.get("fixed")}
+
+    def child_spec(path: Any, child: Any) -> Any:
+        if not path:
+            return eqx.is_inexact_array(child)
+        if getattr(path[0], "name", None) in frozen:
+            return jax.tree.map(lambda _: False, child)
+        return trainable(child)
+
+    return jax.tree.map_with_path(child_spec, tree, is_leaf=lambda node: node is not tree)
+
+
+def floating(value: Any) -> Array:
+    """A strongly typed floating array, so that gradients reach it and updates keep its type."""
+    if is_traced(value):
+        array = jnp.asarray(value)
+        return array.astype(array.dtype if eqx.is_inexact_array(array) else float)
+    array = np.asarray(value)
+    return jax.device_put(array if array.dtype.kind == "f" else array.astype(float))
+
+
+def log_positive(value: Any, name: str) -> Array:
+    """The logarithm in which a positive hyperparameter is stored."""
+    if is_traced(value):
+        return jnp.log(floating(value))
+    array = np.asarray(value)
+    if not np.all(np.isfinite(array) & (array > 0)):
+        raise ValueError(f"`{name}` must be positive and finite, got {value}.")
+    return floating(np.log(array))
+
+
+def require_count(value: Any, name: str, least: int = 1) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"`{name}` must be a whole number of at least {least}, got {value!r}.")
+
+
+def as_dtype(tree: T, dtype: Any) -> T:
+    """Cast every floating leaf."""
+    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)
+
+
+def replace(module: T, **changes: Any) -> T:
+    """A copy of a module with some fields changed, without running its constructor."""
+    copy = object.__new__(type(module))
+    for field in dataclasses.fields(cast(Any, module)):
+        object.__setattr__(copy, field.name, changes.pop(field.name, getattr(module, field.name)))
+    if changes:
+        raise TypeError(f"{type(module).__name__} has no field {next(iter(changes))!r}.")
+    return copy
+
+
+class Function(eqx.Module):
+    """A plain function as a module without leaves, so that its owner can cross `jax.jit`."""
+
+    fn: Callable[..., Any] = eqx.field(static=True)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.fn(*args)
+
+
+def as_module(fn: Any) -> Any:
+    is_leaf = jax.tree_util.all_leaves([fn])
+    return Function(fn) if is_leaf and callable(fn) else fn
+
+
+def needs_two(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` cannot be called with one argument."""
+    try:
+        inspect.signature(fn.fn if isinstance(fn, Function) else fn).bind(None)
+    except TypeError:
+        return True
+    return False

@@ -1,0 +1,23 @@
+"""The linear problem `labels = B F + noise`, and the ways to solve it."""
+
+from .base import AbstractSolver, AbstractSystem, Expansion, Solution
+from .covariance import Covariance
+from .default import default_solver
+from .exact import Exact
+from .low_rank import LowRank
+from .noise import Noise
+from .problem import SEGMENT_ROWS, LinearProblem
+
+__all__ = [
+    "SEGMENT_ROWS",
+    "AbstractSolver",
+    "AbstractSystem",
+    "Covariance",
+    "Exact",
+    "Expansion",
+    "LinearProblem",
+    "LowRank",
+    "Noise",
+    "Solution",
+    "default_solver",
+]

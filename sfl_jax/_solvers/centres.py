@@ -1,0 +1,34 @@
+"""Where to put the centres of a low-rank basis."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from .._kernels import Points
+
+_CANDIDATES_PER_CENTRE = 16
+_LEAST_CANDIDATES = 4096
+
+
+def farthest_points(points: Points, used: Bool[Array, " points"], count: int) -> Points:
+    """Each centre is the used point farthest from the earlier ones, in standardised coordinates."""
+    limit = max(_CANDIDATES_PER_CENTRE * count, _LEAST_CANDIDATES)
+    if len(points) > limit:
+        seen = jnp.cumsum(used)
+        # Golden-ratio spacing cannot lock on to a period of the data.
+        shares = jnp.arange(limit) * 0.6180339887 % 1
+        points = points[jnp.searchsorted(seen, (shares * seen[-1]).astype(seen.dtype), "right")]
+        used = jnp.ones(limit, bool)
+    z = lax.stop_gradient(points.joined).T
+    z = z - jnp.mean(z, axis=1, keepdims=True, where=used)
+    spread = jnp.sqrt(jnp.mean(z**2, axis=1, keepdims=True, where=used))
+    z = z / jnp.where(spread > 0, spread, 1)
+
+    def pick(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        index, distances = state
+        distances = jnp.minimum(distances, jnp.sum((z - z[:, index, None]) ** 2, axis=0))
+        return (jnp.argmax(distances), distances), index
+
+    first = jnp.argmax(jnp.where(used, jnp.sum(z**2, axis=0), -1))
+    unvisited = jnp.where(used, jnp.inf, -1).astype(z.dtype)
+    return points[lax.scan(pick, (first, unvisited), length=min(count, len(points)))[1]]

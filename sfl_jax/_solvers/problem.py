@@ -1,0 +1,120 @@
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._kernels import Points
+from .._numerics.band import Band, block_rows, pad_axis
+from .._windows import Windows
+from .covariance import Covariance, Whitener
+
+# Streaming solvers take this many rows at a time, and whiten each such segment on its own.
+SEGMENT_ROWS = 2048
+
+
+class LinearProblem(eqx.Module):
+    """`labels = forcing @ F(nodes) + noise`: what every estimator reduces to.
+
+    Rows that are not `valid` are zero, with unit variance. Without a covariance, every row has
+    unit variance.
+    """
+
+    nodes: Points
+    used: Bool[Array, " nodes"]
+    forcing: Band
+    labels: Float[Array, "rows n"]
+    valid: Bool[Array, " rows"]
+    covariance: Covariance | None
+
+    @classmethod
+    def from_windows(
+        cls,
+        windows: Windows,
+        labels: Float[Array, "rows n"],
+        sensitivity: Float[Array, "rows width groups coupled sources"] | None = None,
+        variance: Float[Array, "rows groups coupled"] | None = None,
+    ) -> "LinearProblem":
+        """The windows' forcing with these labels.
+
+        The noise in a row is `sensitivity` times unit noise at each of its samples, plus
+        independent noise of the given `variance`.
+        """
+        back, ahead = windows.extent
+        stride, reach = windows.nodes_per_sample, back + ahead
+        corner = jnp.arange(len(labels))[:, None] - back
+        covariance = None
+        if sensitivity is not None and variance is not None:
+            root = Band(sensitivity, windows.samples - corner, 1, reach)
+            covariance = Covariance(root, jnp.where(windows.valid[:, None, None], variance, 1))
+        before, after = stride * back, stride * (block_rows(reach) - back)
+        problem = cls(
+            nodes=jax.tree.map(lambda z: pad_axis(z, after, before, mode="edge"), windows.nodes),
+            used=pad_axis(windows.used, after, before),
+            forcing=Band(windows.b, windows.index - stride * corner, stride, reach),
+            labels=labels,
+            valid=windows.valid,
+            covariance=covariance,
+        )
+        return problem.padded(problem.forcing.block)
+
+    @property
+    def count(self) -> Float[Array, ""]:
+        return self.valid.sum().astype(self.labels.dtype)
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether the noise ties the outputs together."""
+        return self.covariance is not None and self.covariance.variance.shape[2] > 1
+
+    def padded(self, multiple: int) -> "LinearProblem":
+        extra = -len(self.labels) % multiple
+        if extra == 0:
+            return self
+        more_nodes = self.forcing.stride * extra
+
+        def pad(tree: Any) -> Any:
+            return jax.tree.map(lambda rows: pad_axis(rows, extra), tree)
+
+        covariance = self.covariance
+        if covariance is not None:
+            ones = jnp.ones((extra, *covariance.variance.shape[1:]), covariance.variance.dtype)
+            covariance = Covariance(pad(covariance.root), jnp.vstack([covariance.variance, ones]))
+        return LinearProblem(
+            jax.tree.map(lambda z: pad_axis(z, more_nodes, mode="edge"), self.nodes),
+            pad_axis(self.used, more_nodes),
+            *pad((self.forcing, self.labels, self.valid)),
+            covariance,
+        )
+
+    def split(self, height: int) -> "LinearProblem":
+        """A stack of problems of `height` rows each, with the noise between them left out."""
+        whole = self.padded(height)
+        pieces, stride = len(whole.labels) // height, self.forcing.stride
+        span = stride * (height + self.forcing.block)
+        index = stride * height * jnp.arange(pieces)[:, None] + np.arange(span)
+        by_row = (whole.forcing, whole.labels, whole.valid, whole.covariance)
+        return LinearProblem(
+            whole.nodes[index],
+            whole.used[index],
+            *jax.tree.map(lambda rows: rows.reshape(pieces, height, *rows.shape[1:]), by_row),
+        )
+
+    def noise(self, coupled: bool) -> Covariance | None:
+        if coupled and self.covariance is not None:
+            return self.covariance.coupled(self.labels.shape[1])
+        return self.covariance
+
+    def whitener(self, coupled: bool) -> Whitener:
+        noise = self.noise(coupled)
+        return Whitener(None, None) if noise is None else noise.whitener()
+
+    def stacked_labels(self, groups: int, coupled: bool) -> Float[Array, "groups size shared"]:
+        """The labels as right-hand sides: one long one, one per group, or several for one group."""
+        if coupled:
+            return self.labels.reshape(1, -1, 1)
+        if self.covariance is not None:
+            groups = max(groups, self.covariance.variance.shape[1])
+        return self.labels[None] if groups == 1 else self.labels.T[:, :, None]
