@@ -2,7 +2,7 @@
 
 from . import reference
 from ._data import Trajectories
-from ._estimators import FilterPath, gcv, neg_log_evidence, solve, solve_path
+from ._estimators import FilterPath, gcv, neg_log_evidence, refine, smooth, solve, solve_path
 from ._filters import (
     AbstractFilter,
     GradientFlow,
@@ -21,8 +21,9 @@ from ._kernels import (
     Points,
     Polynomial,
     Projected,
+    Terms,
 )
-from ._models import Field, Rollout
+from ._models import Field, Report, Rollout
 from ._numerics.trees import trainable
 from ._solvers import AbstractSolver, Exact, LowRank, Noise
 from ._stencils import (
@@ -60,9 +61,11 @@ __all__ = [
     "Points",
     "Polynomial",
     "Projected",
+    "Report",
     "Rollout",
     "SavitzkyGolay",
     "SpectralCutoff",
+    "Terms",
     "Tikhonov",
     "Trajectories",
     "Windows",
@@ -70,7 +73,9 @@ __all__ = [
     "make_windows",
     "neg_log_evidence",
     "reference",
+    "refine",
     "residual",
+    "smooth",
     "solve",
     "solve_path",
     "trainable",

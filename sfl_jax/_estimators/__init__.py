@@ -1,5 +1,6 @@
 """Pure estimators and objectives: all of them work under `jit`, `vmap`, `grad` and `jvp`."""
 
 from .linear import FilterPath, gcv, neg_log_evidence, solve, solve_path
+from .refine import refine, smooth
 
-__all__ = ["FilterPath", "gcv", "neg_log_evidence", "solve", "solve_path"]
+__all__ = ["FilterPath", "gcv", "neg_log_evidence", "refine", "smooth", "solve", "solve_path"]

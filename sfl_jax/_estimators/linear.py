@@ -265,7 +265,7 @@ def _solve_path(regression: Regression, filters: list[AbstractFilter]) -> Filter
         return system.solve(regression.resolved(filter), eigensystem, with_gcv=True)
 
     def scored(filter: AbstractFilter) -> tuple[Array, ...]:
-        expansion, _, score = run(filter)
+        expansion, _, score, _ = run(filter)
         assert score is not None
         coefficients = expansion.coefficients
         return coefficients, regression.status(coefficients), regression.score(score)[0]

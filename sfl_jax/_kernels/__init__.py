@@ -3,14 +3,18 @@
 from .arrays import Features, Points, Scales, as_matrix, combine, sections
 from .base import AbstractKernel, Product, Sum
 from .polynomial import Polynomial
+from .selected import SelectedTerms
 from .stationary import RBF, Matern, Periodic
 from .structure import ControlAffine, Projected
+from .terms import AbstractTerms, Gated, Terms
 
 __all__ = [
     "RBF",
     "AbstractKernel",
+    "AbstractTerms",
     "ControlAffine",
     "Features",
+    "Gated",
     "Matern",
     "Periodic",
     "Points",
@@ -18,7 +22,9 @@ __all__ = [
     "Product",
     "Projected",
     "Scales",
+    "SelectedTerms",
     "Sum",
+    "Terms",
     "as_matrix",
     "combine",
     "sections",

@@ -49,16 +49,19 @@ class Scales(NamedTuple):
     centre: np.ndarray
     spread: np.ndarray
     amplitude: np.ndarray  # Of the field: one for each output, or one for all.
-    states: int
+    sample: Points  # Typical points.
+    affine: bool = True  # Whether inputs are to enter affinely, where a kernel leaves that open.
+
+    @property
+    def states(self) -> int:
+        return self.sample.x.shape[1]
 
     def with_amplitude(self, amplitude: Any) -> "Scales":
         return self._replace(amplitude=np.asarray(amplitude, float))
 
     def without_inputs(self) -> "Scales":
-        return self._replace(centre=self.centre[: self.states], spread=self.spread[: self.states])
-
-    def centre_point(self) -> Points:
-        return Points(*map(jax.device_put, np.split(self.centre[None], [self.states], axis=1)))
+        centre, spread = self.centre[: self.states], self.spread[: self.states]
+        return self._replace(centre=centre, spread=spread, sample=self.sample.without_inputs())
 
 
 class Features(NamedTuple):

@@ -135,7 +135,7 @@ class Product(AbstractKernel):
 
     def scaled_to(self, scales: Scales) -> Self:
         # One factor carries the amplitude, and the other is scalar.
-        carrier = int(self.factors[1].kind(scales.centre_point()) == "matrix")
+        carrier = int(self.factors[1].kind(scales.sample) == "matrix")
         factors = tuple(
             factor.scaled_to(scales if k == carrier else scales.with_amplitude(1.0))
             for k, factor in enumerate(self.factors)

@@ -1,6 +1,18 @@
 """The learned field and its rollouts."""
 
+from .constraints import Baseline, Positivity
 from .field import Field, Recipe
-from .rollout import Rollout, simulate
+from .report import CANDIDATES, Report
+from .rollout import Rollout, runge_kutta_step, simulate
 
-__all__ = ["Field", "Recipe", "Rollout", "simulate"]
+__all__ = [
+    "CANDIDATES",
+    "Baseline",
+    "Field",
+    "Positivity",
+    "Recipe",
+    "Report",
+    "Rollout",
+    "runge_kutta_step",
+    "simulate",
+]

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,13 @@ from .._data import InputMode
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Points
 from .._numerics.status import describe, raise_on_failure
-from .._numerics.trees import as_dtype, compiled, fixed, floating
+from .._numerics.trees import as_dtype, compiled, fixed, floating, precise, replace
+from .._numerics.widen import has_float64, plus_remainder, remainder_of, widened
 from .._solvers import AbstractSolver, Expansion, Noise
 from .._stencils import AbstractStencil
+from .constraints import Baseline, Positivity
+from .equations import Equations, equations
+from .report import Report
 from .rollout import Rollout, simulate
 
 # Points evaluated at a time, which bounds the memory of a large batch.
@@ -50,7 +55,11 @@ class Field(eqx.Module):
     input_mode: InputMode | None = eqx.field(static=True)
     state_names: tuple[str, ...] = eqx.field(static=True)
     input_names: tuple[str, ...] = eqx.field(static=True)
-    report: Any = fixed(default=None)
+    report: Report | None = fixed(default=None)
+    baseline: Baseline | None = fixed(default=None)
+    positivity: Positivity | None = fixed(default=None)
+    # What float32 dropped from a float64 `(expansion, posterior)`; evaluation adds it back.
+    remainder: list[Array] | None = fixed(default=None)
 
     @property
     def kernel(self) -> AbstractKernel:
@@ -70,10 +79,38 @@ class Field(eqx.Module):
         """Why `ok` is false."""
         return describe(self.status)
 
+    def given_rates(self, points: Points) -> Float[Array, "points n"]:
+        """The part of the field that is not learned."""
+        rates = jnp.zeros_like(points.x) if self.baseline is None else self.baseline(points.x)
+        return rates if self.known is None else rates + points.evaluate(self.known)
+
+    def free_rates(self, points: Points) -> Float[Array, "points n"]:
+        """The field before the limit that keeps states positive."""
+        return self.expansion(points) + self.given_rates(points)
+
     def rates(self, points: Points) -> Float[Array, "points n"]:
         """The field at points of its own dtype, without checks."""
-        learned = self.expansion(points)
-        return learned if self.known is None else learned + points.evaluate(self.known)
+        rates = self.free_rates(points)
+        return rates if self.positivity is None else self.positivity(points.x, rates)
+
+    def narrowed(self) -> "Field":
+        """A float64 field as one that keeps its accuracy in a program with x64 off."""
+        remainder = remainder_of((self.expansion, self.posterior)) if has_float64() else None
+        return as_dtype(replace(self, remainder=remainder), np.float32)
+
+    def widened(self) -> "Field":
+        """The inverse of `narrowed`, as far as the x64 setting allows."""
+        if self.remainder is None:
+            return self
+        field = as_dtype(self, jax.dtypes.canonicalize_dtype(float))
+        expansion, posterior = plus_remainder((field.expansion, field.posterior), field.remainder)
+        return replace(field, expansion=expansion, posterior=posterior, remainder=None)
+
+    def equations(self) -> Equations:
+        """The symbolic part of the field, and the share that is left to the kernel."""
+        raise_on_failure(self.status)
+        with jax.enable_x64(has_float64()):
+            return equations(self.widened())
 
     def __call__(self, x: ArrayLike, u: ArrayLike | None = None) -> Float[Array, "*batch n"]:
         """`dx/dt`. `x` and `u` may have leading batch axes, which broadcast."""
@@ -141,7 +178,7 @@ class Field(eqx.Module):
             adjoint: How Diffrax differentiates the adaptive steps. The default is reverse-only.
         """
         raise_on_failure(self.status)
-        return simulate(
+        rollout = simulate(
             self,
             with_channels(floating(x0), len(self.state_names), "x0", "states"),
             ts,
@@ -155,6 +192,11 @@ class Field(eqx.Module):
             max_steps=max_steps,
             adjoint=adjoint,
         )
+        if self.positivity is None:
+            return rollout
+        # The integrator's own error can cross zero.
+        least = jnp.where(self.positivity.applies, jnp.finfo(rollout.xs.dtype).tiny, -jnp.inf)
+        return replace(rollout, xs=jnp.maximum(rollout.xs, least.astype(rollout.xs.dtype)))
 
 
 def with_channels(values: Array, count: int, name: str, what: str) -> Array:
@@ -168,12 +210,26 @@ def with_channels(values: Array, count: int, name: str, what: str) -> Array:
     )
 
 
+def _in_float64(fn: Callable[..., Array], field: Field, points: Points) -> Array:
+    arrays, rest = eqx.partition(field, eqx.is_array)
+
+    def joined(arrays: Field, z: Array) -> Array:
+        x, u = jnp.split(z, [points.x.shape[1]], axis=1)
+        return fn(eqx.combine(arrays, rest).widened(), Points(x, u))
+
+    return widened(precise(joined))(arrays, points.joined)
+
+
 @compiled
 def _map_points(fn: Callable[..., Array], field: Field, x: Array, u: Array | None) -> Array:
     u = x[..., :0] if u is None else u
     batch = jnp.broadcast_shapes(x.shape[:-1], u.shape[:-1])
     size = int(np.prod(batch))
     flat = (jnp.broadcast_to(z, batch + z.shape[-1:]).reshape(size, z.shape[-1]) for z in (x, u))
+    if field.remainder is not None and jax.dtypes.canonicalize_dtype(float) == np.float32:
+        fn = functools.partial(_in_float64, fn)
+    else:
+        field = field.widened()
     field, points = as_dtype((field, Points(*flat)), jnp.result_type(x, field.scale))
     if size <= _CHUNK:
         values = fn(field, points)

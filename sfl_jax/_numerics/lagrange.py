@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-_INTERPOLATION_NODES = 8
 # Uneven spacing makes a high degree swing. Past this gain, use fewer nodes.
 _LARGEST_GAIN = 8.0
 
@@ -26,6 +25,7 @@ def interpolate(
     fraction: Array,
     first: Array | int,
     last: Array | int,
+    most_nodes: int = 8,
 ) -> Float[Array, " m"]:
     """A smooth signal at `fraction` of the way through `interval`, from samples `first..last`.
 
@@ -33,7 +33,7 @@ def interpolate(
     """
     following = jnp.minimum(interval + 1, last)
     result = values[interval] + fraction * (values[following] - values[interval])
-    for count in (3, 4, _INTERPOLATION_NODES):
+    for count in sorted({3, 4, most_nodes}):
         start = jnp.clip(interval - (count - 1) // 2, first, jnp.maximum(last - count + 1, first))
         index = jnp.minimum(start + np.arange(count), last)
         gaps = step(index[:-1])

@@ -31,6 +31,7 @@ class Solution(NamedTuple):
     expansion: Expansion
     posterior: Any  # What the solver needs for variances; `None` unless the filter is Tikhonov.
     gcv: Float[Array, ""] | None
+    duals: Float[Array, "rows n"] | None = None  # `C⁻¹ (labels - B F)`, for coupled noise.
 
 
 class AbstractSystem(eqx.Module):
@@ -38,7 +39,11 @@ class AbstractSystem(eqx.Module):
 
     @abc.abstractmethod
     def solve(
-        self, filter: AbstractFilter, eigensystem: Eigensystem | None = None, with_gcv: bool = False
+        self,
+        filter: AbstractFilter,
+        eigensystem: Eigensystem | None = None,
+        with_gcv: bool = False,
+        with_duals: bool = False,
     ) -> Solution: ...
 
     @abc.abstractmethod

@@ -63,26 +63,35 @@ class ExactSystem(AbstractSystem):
         return Eigensystem.of(self.whitened()[1])
 
     def solve(
-        self, filter: AbstractFilter, eigensystem: Eigensystem | None = None, with_gcv: bool = False
+        self,
+        filter: AbstractFilter,
+        eigensystem: Eigensystem | None = None,
+        with_gcv: bool = False,
+        with_duals: bool = False,
     ) -> Solution:
         problem = self.problem
         whiten, matrix = self.whitened()
         labels = whiten(self.labels)
         filtered, freedom = apply_filter(filter, matrix, labels, eigensystem, with_gcv)
-        duals = whiten.transposed(filtered) / problem.count
-        groups, _, shared = duals.shape
-        by_row = duals.reshape(groups, len(problem.labels), -1).swapaxes(0, 1)
+        row_weights = whiten.transposed(filtered) / problem.count
+        groups, _, shared = row_weights.shape
+        by_row = row_weights.reshape(groups, len(problem.labels), -1).swapaxes(0, 1)
         at_nodes = problem.forcing.transposed_times(by_row).swapaxes(0, 1)
         if self.kernel.kind(problem.nodes) == "matrix":
             at_nodes = at_nodes.reshape(1, -1, 1)
         elif self.coupled:  # Only the noise coupled the outputs, so each gets its group back.
             at_nodes = at_nodes.swapaxes(0, 2)
-        gcv = posterior = None
+        gcv = posterior = duals = None
+        residuals = labels - matrix @ filtered
+        if with_duals:
+            duals = whiten.transposed(residuals).reshape(problem.labels.shape)
         if with_gcv and freedom is not None:
-            gcv = gcv_score(problem, jnp.sum((labels - matrix @ filtered) ** 2), freedom * shared)
+            gcv = gcv_score(problem, jnp.sum(residuals**2), freedom * shared)
         if isinstance(filter, Tikhonov):
             posterior = ExactPosterior(problem, filter.lam * problem.count)
-        return Solution(Expansion(self.kernel, problem.nodes, at_nodes, False), posterior, gcv)
+        return Solution(
+            Expansion(self.kernel, problem.nodes, at_nodes, False), posterior, gcv, duals
+        )
 
     def neg_log_evidence(self) -> Float[Array, ""]:
         noise, labels = self.problem.noise(self.coupled), self.labels

@@ -107,8 +107,6 @@ class LowRankSystem(AbstractSystem):
         return _over_segments(self.problem, self.basis, self.rows, squares, add=True)
 
     def duals(self, weights: Weights) -> Float[Array, "rows n"]:
-        """`C⁻¹ (labels - B F)`, for coupled outputs."""
-
         def solved(rows: WhitenedRows) -> Array:
             return rows.whitener.transposed(rows.residuals(weights))
 
@@ -116,7 +114,11 @@ class LowRankSystem(AbstractSystem):
         return duals.reshape(-1, self.problem.labels.shape[1])[: len(self.problem.labels)]
 
     def solve(
-        self, filter: AbstractFilter, eigensystem: Eigensystem | None = None, with_gcv: bool = False
+        self,
+        filter: AbstractFilter,
+        eigensystem: Eigensystem | None = None,
+        with_gcv: bool = False,
+        with_duals: bool = False,
     ) -> Solution:
         count = self.problem.count
         matrix, rhs = self.normal / count, self.projected / count
@@ -127,7 +129,8 @@ class LowRankSystem(AbstractSystem):
         if isinstance(filter, Tikhonov):
             precision = ridged(matrix, filter.lam)[0].matrix / filter.lam
             posterior = LowRankPosterior(precision, self.basis.coupled)
-        return Solution(self.basis.expansion(weights), posterior, gcv)
+        duals = self.duals(weights) if with_duals else None
+        return Solution(self.basis.expansion(weights), posterior, gcv, duals)
 
     def neg_log_evidence(self) -> Float[Array, ""]:
         system, _ = ridged(self.normal, 1.0)

@@ -12,7 +12,7 @@ from .._windows import Windows
 from .covariance import Covariance, Whitener
 
 # Streaming solvers take this many rows at a time, and whiten each such segment on its own.
-SEGMENT_ROWS = 2048
+SEGMENT_ROWS = 4096
 
 
 class LinearProblem(eqx.Module):

@@ -1,0 +1,84 @@
+"""The times at which refinement estimates the state: the samples, and nodes between them."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._data import InputMode
+from .._numerics.lagrange import interpolate
+from .._solvers import SEGMENT_ROWS
+from .._windows import Chain, run_bounds
+
+States = Float[Array, "nodes n"]
+
+
+class Grid(eqx.Module):
+    """Attributes:
+    chain: The nodes, with a first guess of the state at each.
+    measured: The mean of the measurements at each node.
+    counts: How many there are; zero for an unmeasured entry.
+    position: The node of each sample.
+    """
+
+    chain: Chain
+    measured: States
+    counts: States
+    position: Int[Array, " samples"]
+    input_mode: InputMode | None = eqx.field(static=True)
+
+    @property
+    def active(self) -> Bool[Array, " nodes"]:
+        return self.chain.linked | jnp.roll(self.chain.linked, 1)
+
+
+def fill_gaps(samples: Chain, default: Float[Array, " n"]) -> Float[Array, "samples n"]:
+    """Interpolate missing entries linearly. A state never seen in its run gets `default`."""
+    seen, index = ~jnp.isnan(samples.xs), jnp.arange(len(samples.xs))[:, None]
+    first, last = (bound[:, None] for bound in run_bounds(samples.linked))
+    before = lax.cummax(jnp.where(seen, index, -1))
+    after = lax.cummin(jnp.where(seen, index, len(index)), reverse=True)
+    has_before, has_after = before >= first, after <= last
+    before, after = jnp.where(has_before, before, after), jnp.where(has_after, after, before)
+    ts = jnp.cumsum(jnp.roll(jnp.where(samples.linked, samples.steps, 0), 1))
+    span = ts[after] - ts[before]
+    share = (ts[index] - ts[before]) / jnp.where(span > 0, span, 1)
+    known = jnp.where(seen, samples.xs, 0)
+    left, right = (jnp.take_along_axis(known, k, axis=0, mode="clip") for k in (before, after))
+    return jnp.where(has_before | has_after, left + share * (right - left), default)
+
+
+def make_grid(
+    samples: Chain,
+    guess: Float[Array, "samples n"],
+    parts: Int[Array, " samples"],
+    size: int,
+    input_mode: InputMode | None,
+) -> Grid:
+    """Split each sample's interval into `parts` equal ones, on `size` nodes in all.
+
+    A sample with no parts, such as one that repeats a time, is merged into the next.
+    """
+    ends = jnp.cumsum(parts)
+    node = jnp.minimum(jnp.arange(size), ends[-1] - 1)
+    owner = jnp.searchsorted(ends, node, "right")
+    pieces = jnp.maximum(parts, 1)[owner].astype(guess.dtype)
+    fraction = (node - (ends - parts)[owner]) / pieces
+    first, last = (bound[owner] for bound in run_bounds(samples.linked))
+
+    def between(values: Array, **options: int) -> Array:
+        at = lambda *place: interpolate(lambda k: samples.steps[k], values, *place, **options)  # noqa: E731
+        return jax.vmap(at)(owner, fraction, first, last)
+
+    us = between(samples.us) if input_mode == "smooth" else samples.us[owner]
+    # A cut between segments costs one equation, and lets each be whitened exactly on its own.
+    crosses = (jnp.arange(size) + 1) % SEGMENT_ROWS == 0
+    linked = samples.linked[owner] & (jnp.arange(size) < ends[-1] - 1) & ~crosses
+    steps = jnp.where(linked, samples.steps[owner] / pieces, 1)
+    position, seen = ends - parts, ~jnp.isnan(samples.xs)
+    nothing = jnp.zeros((size, guess.shape[1]), guess.dtype)
+    counts = nothing.at[position].add(seen, mode="drop")
+    totals = nothing.at[position].add(jnp.where(seen, samples.xs, 0), mode="drop")
+    chain = Chain(between(guess, most_nodes=4), us, steps, linked)
+    return Grid(chain, totals / jnp.maximum(counts, 1), counts, position, input_mode)

@@ -1,0 +1,101 @@
+"""One Gauss-Newton step on the states and the field together.
+
+With `z` the estimated states, `x` the measurements (or `z` where there are none), `J = ∂F/∂x`
+at `z` and `D = A - B J`, the windows read `A z + D (x - z) = B F(z) + noise`, and that noise has
+covariance `D Σ Dᵀ + Q`. This is the linear problem of `solve` with better labels and weights.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._kernels import Points
+from .._numerics.trees import replace
+from .._solvers import LinearProblem, Noise
+from .._stencils import AbstractStencil
+from .._windows import Windows, windows_on
+from .grid import Grid, States
+
+Rates = Callable[[Points], Float[Array, "points n"]]
+Jacobians = Float[Array, "points n n"]
+
+# The covariance knows how much a window amplifies noise, so only wild ones need lowering.
+_LARGEST_GAIN = 300.0
+
+
+def grid_windows(grid: Grid, stencil: AbstractStencil) -> Windows:
+    return windows_on(grid.chain, stencil, grid.input_mode, largest_gain=_LARGEST_GAIN)
+
+
+def nodes_at(windows: Windows, states: States) -> Points:
+    return Points(jnp.repeat(states, windows.nodes_per_sample, axis=0), windows.nodes.u)
+
+
+def jacobians(rates: Rates, points: Points) -> Jacobians:
+    return jax.jacfwd(lambda shift: rates(Points(points.x + shift, points.u)))(
+        jnp.zeros_like(points.x[0])
+    )
+
+
+def entry_variance(
+    grid: Grid, states: States, noise: Noise, scale: Float[Array, " n"]
+) -> tuple[States, Float[Array, ""]]:
+    """`Σ`, and the log normaliser of its unmeasured entries.
+
+    An unmeasured entry is tied loosely to its current estimate. That only damps the step, and
+    the tie is as loose as the precision allows beside the measurements.
+    """
+    seen = grid.counts > 0
+    measured = noise.sample_variance(states) / jnp.maximum(grid.counts, 1)
+    drift = noise.process**2 * jnp.mean(grid.chain.steps, where=grid.chain.linked)
+    level = jnp.mean(measured / scale**2, where=seen) + jnp.mean(drift / scale**2)
+    loose = scale**2 / (1 + jnp.finfo(states.dtype).eps ** 0.5 / level)
+    free = ~seen & grid.active[:, None]
+    normaliser = jnp.sum(free * jnp.log(2 * jnp.pi * loose / scale**2)) / 2
+    return jnp.where(seen, measured, loose), normaliser
+
+
+class Linearised(NamedTuple):
+    problem: LinearProblem
+    windows: Windows
+    sensitivity: Float[Array, "rows width n n"]
+    anchors: States
+    variance: States
+
+    @classmethod
+    def about(
+        cls,
+        grid: Grid,
+        windows: Windows,
+        states: States,
+        slopes: Jacobians,
+        given: Rates,
+        variance: States,
+        noise: Noise,
+    ) -> "Linearised":
+        """The problem for the part of the field that is not `given`."""
+        windows = replace(windows, nodes=nodes_at(windows, states))
+        anchors = jnp.where(grid.counts > 0, grid.measured, states)
+        identity = jnp.eye(states.shape[1], dtype=states.dtype)
+        a, b = windows.a[..., None, None], windows.b[..., None, None]
+        sensitivity = a * identity - b * slopes[windows.index]
+        moves = nodes_at(windows, anchors - states).x
+        expected = given(windows.nodes) + jnp.sum(slopes * moves[:, None], axis=-1)
+        problem = LinearProblem.from_windows(
+            windows,
+            windows.label_map(anchors) - windows.forcing(expected),
+            (sensitivity * jnp.sqrt(variance)[windows.samples][:, :, None])[:, :, None],
+            jnp.broadcast_to(noise.rate_variance(windows.steps), states.shape)[:, None],
+        )
+        return cls(problem, windows, sensitivity, anchors, variance)
+
+    def pulls(self, duals: Float[Array, "rows n"]) -> States:
+        """`Dᵀ C⁻¹ (labels - B F)`: how hard the dynamics pull each entry from its anchor."""
+        per_sample = jnp.sum(self.sensitivity * duals[: len(self.anchors), None, :, None], axis=2)
+        return jnp.zeros_like(self.anchors).at[self.windows.samples].add(per_sample)
+
+    def states(self, duals: Float[Array, "rows n"]) -> States:
+        return self.anchors - self.variance * self.pulls(duals)

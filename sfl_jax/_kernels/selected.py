@@ -1,0 +1,71 @@
+"""The terms that `fit` selected, in slots of fixed number so that no selection recompiles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._numerics.trees import fixed
+from .arrays import Points
+from .shapes import SHAPES, with_slopes
+from .terms import AbstractTerms, TermValues, monomial_name
+
+
+class SelectedTerms(AbstractTerms):
+    """Monomials, then shapes of one coordinate times at most one other.
+
+    A shape takes three columns: itself and its slopes in its two parameters. The slopes carry
+    the uncertainty of those parameters, and have zero coefficients in a finished model.
+    """
+
+    factors: Int[Array, "outputs monomials degree"]
+    kinds: Int[Array, "outputs shapes"]
+    arguments: Int[Array, "outputs shapes"]
+    multipliers: Int[Array, "outputs shapes"]  # Like `factors`, indices into [1, states, inputs].
+    parameters: Float[Array, "outputs shapes 2"] = fixed()
+    weights: Float[Array, "outputs terms"] = fixed()
+    unit: Float[Array, " variables"] = fixed()
+    centre: Float[Array, " variables"] = fixed()
+    affine: bool = eqx.field(static=True)
+
+    def values(self, points: Points) -> TermValues:
+        w = (points.joined / self.unit).T
+        with_one = jnp.concatenate([jnp.ones_like(w[:1]), w])
+        powers = with_one[self.factors[..., 0]]
+        for k in range(1, self.factors.shape[-1]):
+            powers = powers * with_one[self.factors[..., k]]
+
+        def value(xp: Any, *args: Array) -> Array:
+            kinds = self.kinds[:, :, None, None]
+            return sum(jnp.where(kinds == k, s.value(xp, *args), 0) for k, s in enumerate(SHAPES))  # pyright: ignore[reportReturnType]
+
+        centre = (self.centre / self.unit)[self.arguments][..., None]
+        shapes = with_slopes(jnp, value, w[self.arguments], centre, self.parameters[:, :, None])
+        shapes = (shapes * with_one[self.multipliers][..., None]).swapaxes(1, 2)
+        return jnp.concatenate([powers.mT, shapes.reshape(*shapes.shape[:2], -1)], axis=-1)
+
+    def deviations(self) -> Array:
+        return self.weights
+
+    def names(self, variables: Sequence[str], output: int) -> list[tuple[float, str] | None]:
+        unit = np.append(1, np.asarray(self.unit, float))
+        names: list[tuple[float, str] | None] = [
+            (1 / unit[row].prod(), monomial_name(row, variables))
+            for row in np.asarray(self.factors)[output]
+        ]
+        slots = (self.kinds, self.arguments, self.multipliers, self.parameters)
+        for kind, k, multiplier, (p, q) in zip(
+            *(np.asarray(s)[output] for s in slots), strict=True
+        ):
+            centre = float(np.asarray(self.centre)[k]) / unit[k + 1]
+            factor, text = SHAPES[kind].text(variables[k], unit[k + 1], centre, np.exp(p), q)
+            if multiplier:
+                text = variables[multiplier - 1] + (text[1:] if text[:2] == "1/" else f"*{text}")
+            names += [(factor / unit[multiplier], text), None, None]
+        return names
+
+    def input_degree(self, states: int, inputs: int) -> float:
+        return 1 if self.affine else float("inf")

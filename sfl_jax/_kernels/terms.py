@@ -1,0 +1,175 @@
+"""Kernels made of named terms, from which `fit` selects a few."""
+
+import abc
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from .._numerics.trees import fixed, log_positive, needs_two, replace, require_count
+from .arrays import Features, Points, Scales, finite_features
+from .base import AbstractKernel, per_output
+from .coordinates import Coords, as_coords, chosen
+from .polynomial import monomial_factors, monomials
+
+TermValues = Float[Array, "*outputs points terms"]
+
+
+def monomial_name(factors: Sequence[int], names: Sequence[str]) -> str:
+    """For indices into `[1, *names]`. The constant has an empty name."""
+    powers = Counter(int(factor) for factor in factors if factor)
+    return "*".join(names[k - 1] + (f"**{p}" if p > 1 else "") for k, p in sorted(powers.items()))
+
+
+class AbstractTerms(AbstractKernel):
+    """A field `Σ coefficient * term`, with independent Gaussian coefficients."""
+
+    @abc.abstractmethod
+    def values(self, points: Points) -> TermValues: ...
+
+    @abc.abstractmethod
+    def deviations(self) -> Float[Array, "*outputs #terms"]:
+        """The prior standard deviation of each coefficient; zero for a term that is off."""
+
+    @abc.abstractmethod
+    def names(self, variables: Sequence[str], output: int) -> list[tuple[float, str] | None]:
+        """Each term as a factor times a Python expression, or `None` if it is not to be shown."""
+
+    def weighted(self, points: Points) -> TermValues:
+        return self.values(points) * self.deviations()[..., None, :]
+
+    def gram(self, a: Points, b: Points) -> Array:
+        return self.weighted(a) @ self.weighted(b).mT
+
+    def features(self, points: Points, centres: Points) -> Features:
+        return finite_features(self.weighted(points))
+
+    def is_finite(self, states: int, inputs: int) -> bool:
+        return True
+
+
+class Terms(AbstractTerms):
+    """A library of symbolic terms, in the data's own units.
+
+    `solve` uses them all. `fit(data, kernel=Terms(...))` selects the few that the data supports.
+
+    Args:
+        degree: All monomials up to this degree.
+        trig: Also the sine and cosine of each coordinate.
+        custom: Your own terms by name: functions `term(x)` or `term(x, u)` that give a number.
+        variance: Of the coefficients: one for all, or one per output.
+        coords: The coordinates of the monomials, sines and cosines; see `RBF`.
+    """
+
+    log_variance: Float[Array, "..."]
+    # Each term's prior deviation, relative to `variance`. `fit` sets it, and zero drops a term.
+    weights: Float[Array, "*outputs #terms"] = fixed()
+    degree: int = eqx.field(static=True)
+    trig: bool = eqx.field(static=True)
+    custom_names: tuple[str, ...] = eqx.field(static=True)
+    custom: tuple[Callable[..., Any], ...] = eqx.field(static=True)
+    coords: tuple[int, ...] | None = eqx.field(static=True)
+    # Set by `fit`: drops monomials and waves that are not affine in the inputs.
+    affine: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        degree: int = 3,
+        trig: bool = False,
+        custom: Mapping[str, Callable[..., Any]] | None = None,
+        *,
+        variance: ArrayLike = 1.0,
+        coords: Coords = None,
+    ):
+        require_count(degree, "degree", 0)
+        custom = {} if custom is None else custom
+        if not isinstance(custom, Mapping) or not all(map(callable, custom.values())):
+            raise TypeError("`custom` must map names to functions: {'sign(v)': lambda x: ...}.")
+        self.log_variance = log_positive(variance, "variance")
+        self.weights = jax.device_put(np.ones(1))
+        self.degree, self.trig, self.coords = degree, trig, as_coords(coords)
+        self.custom_names, self.custom = tuple(custom), tuple(custom.values())
+        self.affine = False
+
+    def factors(self, variables: int) -> np.ndarray:
+        """The monomials, as indices into `[1, states, inputs]`."""
+        index = chosen(self.coords, variables)
+        return np.append(0, index + 1)[monomial_factors(len(index), self.degree)]
+
+    def waves(self, variables: int) -> np.ndarray:
+        return chosen(self.coords, variables)[: None if self.trig else 0]
+
+    def input_degrees(self, states: int, inputs: int) -> np.ndarray:
+        """Of each term. Your own are taken to be affine."""
+        waves = np.where(self.waves(states + inputs) >= states, np.inf, 0)
+        powers = (self.factors(states + inputs) > states).sum(axis=1)
+        return np.concatenate([powers, waves, waves, np.ones(len(self.custom))])
+
+    def values(self, points: Points) -> TermValues:
+        z = points.joined
+        angles = z[:, self.waves(z.shape[1])]
+        columns = [monomials(z, self.factors(z.shape[1])), jnp.sin(angles), jnp.cos(angles)]
+        for name, term in zip(self.custom_names, self.custom, strict=True):
+            column = jax.vmap(term)(*((points.x, points.u) if needs_two(term) else (points.x,)))
+            if column.size != len(z):
+                raise ValueError(f"The term {name!r} must give one number, not {column.shape[1:]}.")
+            columns.append(column.reshape(-1, 1).astype(z.dtype))
+        return jnp.concatenate(columns, axis=1)
+
+    def deviations(self) -> Array:
+        return jnp.exp(self.log_variance / 2)[..., None] * self.weights
+
+    def names(self, variables: Sequence[str], output: int) -> list[tuple[float, str] | None]:
+        powers = [monomial_name(row, variables) for row in self.factors(len(variables))]
+        waves = [f"{f}({variables[k]})" for f in ("sin", "cos") for k in self.waves(len(variables))]
+        return [(1.0, name) for name in (*powers, *waves, *self.custom_names)]
+
+    def input_degree(self, states: int, inputs: int) -> float:
+        return min(self.input_degrees(states, inputs).max(), 1 if self.affine else np.inf)
+
+    def scaled_to(self, scales: Scales) -> Self:
+        sizes = np.sqrt(np.mean(np.asarray(term_values(self, scales.sample)) ** 2, axis=0))
+        if not np.isfinite(sizes).all():
+            bad = self.custom_names[np.argmin(np.isfinite(sizes[-len(self.custom) :]))]
+            raise ValueError(f"The term {bad!r} is not finite on the data. Guard its domain.")
+        usable = sizes > 0
+        inputs = len(scales.spread) - scales.states
+        if scales.affine:
+            usable &= self.input_degrees(scales.states, inputs) <= 1
+        weights = np.where(usable, 1 / np.where(usable, sizes, 1), 0)
+        return replace(
+            self,
+            log_variance=2 * log_positive(scales.amplitude, "amplitude"),
+            weights=np.broadcast_to(weights, scales.amplitude.shape + weights.shape),
+            affine=scales.affine,
+        )
+
+
+@eqx.filter_jit
+def term_values(terms: AbstractTerms, points: Points) -> TermValues:
+    return terms.values(points)
+
+
+class Gated(AbstractKernel):
+    """A kernel whose fields are multiplied by `gate`, which can switch it off for an output."""
+
+    kernel: AbstractKernel
+    gate: Float[Array, " outputs"] = fixed()
+
+    def gram(self, a: Points, b: Points) -> Array:
+        return per_output(self.gate**2) * self.kernel.gram(a, b)
+
+    def features(self, points: Points, centres: Points) -> Features:
+        features = self.kernel.features(points, centres)
+        return features._replace(values=self.gate[:, None, None, None] * features.values)
+
+    def input_degree(self, states: int, inputs: int) -> float:
+        return self.kernel.input_degree(states, inputs)
+
+    def scaled_to(self, scales: Scales) -> Self:
+        return replace(self, kernel=self.kernel.scaled_to(scales))

@@ -1,0 +1,92 @@
+"""What `fit` chose and measured."""
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+CANDIDATES = ("first pass", "smooth", "sparse", "contracting")
+
+# Below this share, the input is in effect constant or a function of the state.
+_LEAST_EXCITATION = 0.05
+
+
+class Report(eqx.Module):
+    """Everything is an array, so that two fits of the same shape share their compiled code.
+
+    Attributes:
+        rollout_errors: Of each of `CANDIDATES`: the RMS gap between rollouts and measurements,
+            over each state's spread. It includes the measurement noise.
+        neg_log_evidences: Of each candidate, in nats.
+        tried: Which candidates were fitted; the figures of the others are zero.
+        held_out: Whether the rollouts ran on data that the candidates were not solved on.
+        horizon: The typical duration of a rollout.
+        excitation: The share of each input's size that no smooth function of the state explains.
+    """
+
+    chosen: Int[Array, ""]
+    rollout_errors: Float[Array, " candidates"]
+    neg_log_evidences: Float[Array, " candidates"]
+    tried: Bool[Array, " candidates"]
+    held_out: Bool[Array, ""]
+    horizon: Float[Array, ""]
+    measurement_noise: Float[Array, " measured"]
+    relative_noise: Float[Array, " measured"]
+    process_noise: Float[Array, " n"]
+    excitation: Float[Array, " m"]
+    trajectories: Int[Array, ""]
+    samples: Int[Array, ""]
+    nodes: Int[Array, ""]
+    lowered: Int[Array, ""]
+    gaps: Int[Array, ""]
+    outliers: Int[Array, ""]
+    stencil: str = eqx.field(static=True)
+    state_names: tuple[str, ...] = eqx.field(static=True)
+    input_names: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def choice(self) -> str:
+        return CANDIDATES[int(self.chosen)]
+
+    @property
+    def rollout_error(self) -> float:
+        """Of the chosen model."""
+        return float(np.asarray(self.rollout_errors)[int(self.chosen)])
+
+    @property
+    def warnings(self) -> list[str]:
+        found = [
+            f"f and g cannot be told apart: the input {name} is constant or a function of the "
+            "state. Record data in which it varies independently."
+            for name, share in zip(self.input_names, np.asarray(self.excitation), strict=True)
+            if share < _LEAST_EXCITATION
+        ]
+        if self.rollout_error > 0.5:
+            found.append(
+                "Rollouts explain little of the data. It may be very noisy, too coarsely sampled, "
+                "or driven by something unmeasured: consider `order=2`, `hidden=` or inputs."
+            )
+        return found
+
+    def __repr__(self) -> str:
+        where = "held-out" if self.held_out else "training"
+        lines = [
+            f"Chose the {self.choice} model.",
+            f"Rollout error: {self.rollout_error:.3g} of each state's spread, noise included, "
+            f"over {float(self.horizon):.3g} time units of {where} data.",
+            f"Data: {self.samples} samples in {self.trajectories} trajectories; "
+            f"{self.outliers} outliers set aside; {self.gaps} long gaps left unbridged.",
+            f"Stencil: {self.stencil} on {self.nodes} nodes; {self.lowered} at lower order.",
+            "",
+            f"{'candidate':<14}{'rollout error':>14}{'-log evidence':>15}",
+        ]
+        errors, scores = np.asarray(self.rollout_errors), np.asarray(self.neg_log_evidences)
+        for k in np.flatnonzero(self.tried):
+            lines.append(f"{CANDIDATES[k]:<14}{errors[k]:>14.3g}{scores[k]:>15.1f}")
+        width = max(14, *(len(name) + 1 for name in self.state_names))
+        lines += ["", f"{'noise':<{width}}{'measurement':>14}{'relative':>15}{'process':>12}"]
+        levels = map(np.asarray, (self.measurement_noise, self.relative_noise, self.process_noise))
+        measurement, relative, process = ([f"{x:.2g}" for x in level] for level in levels)
+        for k, name in enumerate(self.state_names):
+            first, second = (measurement[k], relative[k]) if k < len(relative) else ("-", "-")
+            lines.append(f"{name:<{width}}{first:>14}{second:>15}{process[k]:>12}")
+        return "\n".join(lines + [f"\nWarning: {warning}" for warning in self.warnings])
