@@ -1,0 +1,1 @@
+"""The objects of the error analysis, made computable."""
