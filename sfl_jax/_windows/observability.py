@@ -67,7 +67,7 @@ def _basis_at_nodes(windows: Windows, basis: Callable[..., Any]) -> Float[Array,
 
 @sequential_vmap  # Batched LAPACK calls can deadlock on a small CPU.
 def _weakest_direction(sized: Array, seen: Array) -> Float[Array, " d"]:
-    """The `v` that minimises `|seen v| / |sized v|`. Normal equations would lose half the digits."""
+    """The `v` that minimises `|seen v| / |sized v|`. Normal equations lose half the digits."""
     lengths = jnp.linalg.norm(sized, axis=0)
     lengths = jnp.where(lengths > 0, lengths, 1)
     _, spreads, axes = jnp.linalg.svd(sized / lengths, full_matrices=False)
