@@ -12,6 +12,7 @@ from ._filters import (
     SpectralCutoff,
     Tikhonov,
 )
+from ._fit import fit
 from ._kernels import (
     RBF,
     AbstractKernel,
@@ -69,6 +70,7 @@ __all__ = [
     "Tikhonov",
     "Trajectories",
     "Windows",
+    "fit",
     "gcv",
     "make_windows",
     "neg_log_evidence",

@@ -109,8 +109,11 @@ class Projected(AbstractKernel):
         return self.kernel.input_degree(states, inputs)
 
     def scaled_to(self, scales: Scales) -> Self:
-        # Each inner output is as large as the most sensitive row that it feeds allows.
-        reach = np.abs(np.asarray(self.matrix)) / np.reshape(scales.amplitude, (-1, 1))
-        largest = reach.max(axis=0)
-        amplitude = 1 / np.where(largest > 0, largest, largest.max())
+        amplitude = output_amplitudes(np.asarray(self.matrix), scales.amplitude)
         return replace(self, kernel=self.kernel.scaled_to(scales.with_amplitude(amplitude)))
+
+
+def output_amplitudes(matrix: np.ndarray, amplitude: np.ndarray) -> np.ndarray:
+    """Each column's output is as large as the most sensitive row that it feeds allows."""
+    reach = (np.abs(matrix) / np.reshape(amplitude, (-1, 1))).max(axis=0)
+    return 1 / np.where(reach > 0, reach, reach.max())

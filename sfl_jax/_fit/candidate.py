@@ -1,0 +1,172 @@
+"""A model in the making, and the moves that improve it: settling, tuning and screening."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._estimators.linearised import nodes_at
+from .._kernels import Points
+from .._numerics.trees import compiled, replace
+from .._solvers.centres import farthest_points
+from .layout import Layout, adapted_layout
+from .optimise import minimise
+from .step import Estimate, Hyperparameters, Scored, scored_step
+from .tuning import Space, noise_floor, noise_shares
+
+_OUTLIER_DEVIATIONS = 4.5
+# Smaller misses than this share of the spread are the model's own, however clean the data.
+_LEAST_OUTLIER = 0.01
+
+
+class Candidate(NamedTuple):
+    """Attributes:
+    scored: The last step, which produced `estimate.expansion`.
+    cost: The negative log prior of its hyperparameters and selected terms.
+    tick: Called after each compiled step, for the progress bar.
+    """
+
+    layout: Layout
+    estimate: Estimate
+    space: Space
+    tick: Callable[[], Any]
+    scored: Any = None
+    cost: float = 0.0
+
+    @property
+    def score(self) -> float:
+        value = float(self.scored.neg_log_evidence) + self.cost
+        return value if np.isfinite(value) else np.inf
+
+    @property
+    def hyper(self) -> Hyperparameters:
+        return self.estimate.hyper
+
+    @property
+    def noise_share(self) -> float:
+        """The typical noise per sample, of every kind, over the spread."""
+        recording = self.layout.recording
+        shares = noise_shares(self.hyper.noise, recording)[:, : recording.measured]
+        return float(np.sqrt(np.mean(np.sum(shares**2, axis=0))))
+
+    def changed(self, **changes: Any) -> "Candidate":
+        return self._replace(estimate=replace(self.estimate, **changes))
+
+    def with_hyper(self, **changes: Any) -> "Candidate":
+        return self.changed(hyper=replace(self.hyper, **changes))
+
+    def evaluate(self, hyper: Hyperparameters | None = None) -> Scored:
+        self.tick()
+        return scored_step(
+            self.estimate, hyper or self.hyper, self.layout.grid, self.layout.windows
+        )
+
+    def moved(self, scored: Scored, share: float) -> "Candidate":
+        """Take the new field, and `share` of the way to the new states."""
+        states = np.asarray(self.estimate.states)
+        move = np.asarray(scored.step.states) - states
+        share = min(share, 1 / max(np.max(np.abs(move) / self.estimate.spread), 1e-30))
+        moved = self.changed(states=states + share * move, expansion=scored.step.expansion)
+        return moved._replace(scored=scored)
+
+    def settled(
+        self, steps: int, after_step: Callable[["Candidate"], "Candidate"] = lambda same: same
+    ) -> "Candidate":
+        """Gauss-Newton steps, damped while they overshoot, until the evidence stops changing."""
+        current, share, previous, last_value = self, 0.6, None, np.inf
+        for _ in range(steps):
+            scored = current.evaluate()
+            value = float(scored.neg_log_evidence)
+            if not np.isfinite(value):
+                return current._replace(scored=scored) if previous is None else current
+            move = (np.asarray(scored.step.states) - current.estimate.states) / self.estimate.spread
+            if previous is not None:
+                overshot = np.vdot(move, previous) < -0.3 * np.vdot(previous, previous)
+                share = share / 2 if overshot else min(1.0, 2 * share)
+            small = np.abs(move).max() < 0.02
+            current = after_step(
+                current.moved(scored, 1.0 if small and previous is None else share)
+            )
+            if abs(value - last_value) < 0.2:
+                break
+            previous, last_value = move, value
+        return current
+
+    def tuned(self, evaluations: int, kernel: bool = True, noise: bool = True) -> "Candidate":
+        """Raise the evidence of the current linearisation, and take its step."""
+        space, unpack = self.space, self.space.unpacker(self.hyper)
+        start = space.vector(self.hyper)
+        held = space.in_kernel & (not kernel)
+        held[space.noise] = not noise
+
+        def objective(point: np.ndarray) -> tuple[float, np.ndarray, Any]:
+            vector = point * space.unit
+            scored = self.evaluate(unpack(vector))
+            cost, slope = space.penalty(vector, kernel)
+            value = float(scored.neg_log_evidence) + cost
+            gradient = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(scored.gradient)])
+            finite = np.isfinite(value) and np.isfinite(gradient).all()
+            return value if finite else np.inf, (gradient + slope) * space.unit, (scored, cost)
+
+        low, high = (np.where(held, start, bound) for bound in (space.low, space.high))
+        scaled = (x / space.unit for x in (start, low, high, space.longest))
+        point, value, (scored, cost) = minimise(objective, *scaled, evaluations, tolerance=0.1)
+        if not np.isfinite(value):
+            return self._replace(scored=scored)
+        tuned = self.changed(hyper=unpack(point * space.unit))._replace(cost=cost)
+        return tuned.moved(scored, 0.6)
+
+    def screened(self) -> "Candidate":
+        """Distrust measurements that the rest of the data contradicts, and forgive the others."""
+        seen = np.asarray(self.layout.grid.counts) > 0
+        pulls, distrust = np.asarray(self.scored.step.pulls), np.asarray(self.estimate.distrust)
+        # The evidence's slope in an entry's variance gives its leave-one-out precision for free.
+        precision = 2 * np.asarray(self.scored.variance_gradient) + pulls**2
+        informed = seen & (precision > 0)
+        precision = np.where(informed, precision, 1)
+        misses = np.where(informed, pulls / precision, 0)
+        nominal = np.asarray(self.scored.local.variance) - distrust
+        surprise = np.abs(misses) / np.sqrt(np.maximum(1 / precision - distrust, nominal))
+        suspect = np.zeros_like(seen)
+        for state in range(self.layout.recording.measured):
+            rows = np.flatnonzero(informed[:, state])
+            if len(rows) < 30:
+                continue
+            sizes = np.pad(surprise[rows, state], 1)
+            # Outliers inflate the tuned noise, so they are judged against the median instead.
+            limit = _OUTLIER_DEVIATIONS * max(np.median(sizes) / 0.6745, 0.5)
+            peak = (sizes[1:-1] >= np.maximum(sizes[:-2], sizes[2:])) | (distrust[rows, state] > 0)
+            suspect[rows, state] = peak & (sizes[1:-1] > limit)
+        suspect &= np.abs(misses) > _LEAST_OUTLIER * self.estimate.spread
+        return self.changed(distrust=np.where(suspect, misses**2, 0))
+
+    def on(self, layout: Layout) -> "Candidate":
+        """The same model on other nodes for the same samples."""
+        distrust = np.zeros(layout.grid.measured.shape)
+        distrust[layout.position] = np.asarray(self.estimate.distrust)[self.layout.position]
+        states = np.asarray(layout.grid.chain.xs)
+        return self._replace(layout=layout).changed(states=states, distrust=distrust)
+
+    def regridded(self) -> "Candidate":
+        tolerance = max(self.noise_share / 100, noise_floor())
+        states, slopes = np.asarray(self.estimate.states), np.asarray(self.scored.slopes)
+        return self.on(adapted_layout(self.layout, states, slopes, tolerance))
+
+    def recentred(self) -> "Candidate":
+        estimate = self.estimate
+        return self.changed(
+            centres=pick_centres(self.layout, estimate.states, len(estimate.centres))
+        )
+
+
+def pick_centres(layout: Layout, states: Any, rank: int) -> Points:
+    return _pick_centres(layout.windows, states, rank, layout.recording.scales.affine)
+
+
+@compiled
+def _pick_centres(windows: Any, states: Any, rank: int, affine: bool) -> Points:
+    nodes = nodes_at(windows, states)
+    if affine:  # The kernels see the states only, so the inputs must not steer the choice.
+        nodes = Points(nodes.x, 0 * nodes.u + nodes.u.mean(axis=0))
+    return farthest_points(nodes, windows.used, rank)

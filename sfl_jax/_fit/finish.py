@@ -1,0 +1,170 @@
+"""From the chosen candidate to a model: the solve on all the data, and the report."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._data import Trajectories
+from .._filters import AbstractFilter
+from .._kernels.polynomial import monomial_factors
+from .._models import CANDIDATES, Field, Positivity, Recipe, Report
+from .._numerics.status import MESSAGES, Status
+from .._numerics.trees import replace
+from .._solvers import AbstractSolver, LowRank
+from .candidate import Candidate
+from .choice import Choice
+from .layout import lay_out, usual_parts
+from .library import MONOMIAL_SLOTS
+from .prior import Prior
+from .recording import Recording
+from .step import Step, step
+from .tuning import noise_shares, noise_units
+
+_FULL_DATA_STEPS = 8
+
+
+def finished_model(
+    choice: Choice,
+    prior: Prior,
+    recording: Recording,
+    data: Trajectories,
+    order: int,
+    filter: AbstractFilter | None,
+    solver: AbstractSolver | None,
+    positive_invariants: np.ndarray | None,
+) -> Field:
+    tuned = best = choice.candidates[choice.name]
+    result = best.scored.step
+    own_solver = LowRank(prior.rank, best.estimate.centres)
+    if best.layout.recording is not recording and choice.name != "first pass":
+        best, result = _on_all_data(best, recording, own_solver)
+    if solver is None or (isinstance(solver, LowRank) and solver.centres is None):
+        solver = own_solver
+
+    def solved(candidate: Candidate) -> Step:
+        layout = candidate.layout
+        if solver is own_solver and filter is None and layout is tuned.layout:
+            return candidate.evaluate().step  # Already compiled.
+        return step(candidate.estimate, layout.grid, layout.windows, solver, filter)
+
+    if filter is not None or solver is not own_solver:
+        result = solved(best)
+    expansion = result.expansion
+    if prior.is_default and expansion.of_features:
+        expansion = (
+            _without_slopes(best.with_hyper(kernel=expansion.kernel), prior, solved) or expansion
+        )
+    if not np.isfinite(expansion.coefficients).all():
+        raise RuntimeError(MESSAGES[Status.FACTORISATION_FAILED])
+
+    names = _state_names(data.state_names, order, len(recording.spread))
+    positivity = None
+    if positive_invariants is not None:
+        fastest = np.abs(np.linalg.eigvals(np.asarray(tuned.scored.slopes))).max()
+        applies = np.arange(len(names)) < recording.measured
+        limit = np.asarray(max(2 / recording.usual_step, 3 * fastest))
+        positivity = Positivity(limit, applies, positive_invariants)  # pyright: ignore[reportArgumentType]
+    return Field(
+        expansion=expansion,
+        known=best.hyper.known,
+        status=np.zeros((), np.int32),  # pyright: ignore[reportArgumentType]
+        scale=recording.spread,  # pyright: ignore[reportArgumentType]
+        recipe=Recipe(best.layout.windows.stencil, filter, best.hyper.noise, solver),
+        posterior=result.posterior,
+        input_mode=data.input_mode,
+        state_names=names,
+        input_names=data.input_names,
+        report=_report(choice, best, data, names),
+        baseline=best.estimate.baseline,
+        positivity=positivity,
+    )
+
+
+def _on_all_data(tuned: Candidate, recording: Recording, solver: LowRank) -> tuple[Candidate, Step]:
+    stencil = tuned.layout.windows.stencil
+    layout = lay_out(recording, stencil, usual_parts(recording, stencil), recording.guess)
+    states = np.asarray(layout.grid.chain.xs)
+    distrust = np.zeros_like(states)
+    distrust[layout.position] = recording.spikes**2
+    current = tuned._replace(layout=layout).changed(states=states, distrust=distrust)
+    for count in range(_FULL_DATA_STEPS):
+        current.tick()
+        result = step(current.estimate, layout.grid, layout.windows, solver, None)
+        move = (np.asarray(result.states) - current.estimate.states) / recording.spread
+        # The tuned field is a better guide than one solved from states that are still rough.
+        expansion = result.expansion if count else current.estimate.expansion
+        current = current.changed(states=np.asarray(result.states), expansion=expansion)
+        if count and np.sqrt(np.mean(move**2)) < tuned.noise_share / 10:
+            break
+    return current, result  # pyright: ignore[reportPossiblyUnboundVariable]
+
+
+def _without_slopes(candidate: Candidate, prior: Prior, solved: Any) -> Any:
+    """The field of the shapes as they are printed. The posterior keeps their slopes."""
+    kernel = candidate.hyper.kernel
+    terms = prior.terms_of(kernel)
+    place = np.arange(terms.weights.shape[1]) - MONOMIAL_SLOTS
+    weights = np.where((place >= 0) & (place % 3 > 0), 0, terms.weights)
+    if np.array_equal(weights, terms.weights):
+        return None
+    exact = candidate.with_hyper(kernel=prior.with_terms(kernel, replace(terms, weights=weights)))
+    return replace(solved(exact).expansion, kernel=kernel)
+
+
+def _state_names(measured: tuple[str, ...], order: int, states: int) -> tuple[str, ...]:
+    names = [f"{name}{'_dot' * k}" for k in range(order) for name in measured]
+    return (*names, *(f"hidden{k}" for k in range(states - len(names))))
+
+
+def _excitation(best: Candidate) -> np.ndarray:
+    """The share of each input that the state and the other inputs do not explain."""
+    recording, position = best.layout.recording, best.layout.position
+    some = np.unique(np.linspace(0, len(position) - 1, 2000).astype(int))
+    us = recording.samples.us[some]
+    z = (np.asarray(best.estimate.states)[position[some]] - recording.centre) / recording.spread
+    with_one = np.column_stack([np.ones(len(z)), z])
+    bases = (
+        with_one[:, monomial_factors(z.shape[1], d)].prod(axis=2)
+        for d in (5, 3, 2, 1, 0)
+        if math.comb(z.shape[1] + d, d) <= max(min(len(z) // 4, 60), 1)
+    )
+    basis = next(bases)
+    shares = []
+    for k, u in enumerate(us.T):
+        regressors = np.hstack([basis, np.delete(us, k, axis=1)])
+        left = u - regressors @ np.linalg.lstsq(regressors, u)[0]
+        shares.append(np.linalg.norm(left) / max(np.linalg.norm(u), 1e-300))
+    return np.array(shares)
+
+
+def _report(choice: Choice, best: Candidate, data: Trajectories, names: tuple[str, ...]) -> Report:
+    recording, windows = best.layout.recording, best.layout.windows
+    measurement, process, relative = noise_shares(best.hyper.noise, recording) * noise_units(
+        recording
+    )
+    scores = {name: candidate.score for name, candidate in choice.candidates.items()}
+    figures: dict[str, Any] = {
+        "chosen": CANDIDATES.index(choice.name),
+        "rollout_errors": [choice.errors.get(name, 0.0) for name in CANDIDATES],
+        "neg_log_evidences": [scores.get(name, 0.0) for name in CANDIDATES],
+        "tried": [name in choice.errors for name in CANDIDATES],
+        "held_out": choice.held_out,
+        "horizon": choice.horizon,
+        "measurement_noise": measurement[: recording.measured],
+        "relative_noise": relative[: recording.measured],
+        "process_noise": process,
+        "excitation": _excitation(best),
+        "trajectories": len(data.present),
+        "samples": np.sum(np.asarray(data.present)),
+        "nodes": best.layout.parts.sum(),
+        "lowered": np.sum(np.asarray(windows.lowered)),
+        "gaps": recording.gaps,
+        "outliers": np.count_nonzero(best.estimate.distrust),
+    }
+    return Report(
+        **{name: np.asarray(figure) for name, figure in figures.items()},  # pyright: ignore[reportArgumentType]
+        stencil=repr(windows.stencil),
+        state_names=names,
+        input_names=data.input_names,
+    )

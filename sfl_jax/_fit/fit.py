@@ -1,0 +1,146 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._data import Trajectories
+from .._estimators.linear import expect
+from .._filters import AbstractFilter
+from .._kernels import AbstractKernel
+from .._models import Field
+from .._numerics.status import raise_on_failure
+from .._numerics.trees import as_dtype, as_module, is_traced, require_count
+from .._numerics.widen import has_float64
+from .._solvers import AbstractSolver, LowRank, Noise
+from .._stencils import AbstractStencil
+from .choice import best_candidate
+from .finish import finished_model
+from .layout import default_stencil, first_layout
+from .prior import make_prior
+from .progress import progress_bar
+from .recording import Recording, record
+from .smooth import untrained
+
+MOST_STATES = 24
+
+
+def fit(
+    data: Trajectories,
+    *,
+    order: int = 1,
+    hidden: int = 0,
+    known: Callable[..., Any] | None = None,
+    learn: Sequence[int] | None = None,
+    conserve: Any = None,
+    positive: bool = False,
+    affine: bool = True,
+    kernel: AbstractKernel | None = None,
+    penalty: Any = None,
+    stencil: AbstractStencil | None = None,
+    filter: AbstractFilter | None = None,
+    noise: Noise | None = None,
+    solver: AbstractSolver | None = None,
+    progress: bool | None = None,
+) -> Field:
+    """Learn a field from trajectories, choosing whatever is not given.
+
+    It estimates the true states and the noise together with the field, tries smooth and sparse
+    models, and returns the best. `model.report` says what it chose. It runs on the host, so it
+    cannot be traced: under `jit` or `grad`, use `solve` and `refine`.
+
+    Args:
+        data: The measurements.
+        order: 2 if only positions are measured. The state is then all positions, followed by
+            all velocities.
+        hidden: How many more states to add, never measured and placed last.
+        known: A given part of the field, `known(x, u)`. If it is a module, its floating arrays
+            are tuned too, and `model.known` holds the result.
+        learn: The rows of the field to learn; the others are `known` alone.
+        conserve: Rows `c` for which `c · x` stays constant.
+        positive: Keep the measured states positive.
+        affine: Whether the field is `f(x) + g(x) u`, or any `F(x, u)`.
+        kernel: Use this structure alone. Its hyperparameters start from the data's scales and
+            are tuned. From `Terms`, a few terms are selected.
+        penalty: A soft constraint, as in `solve`.
+        stencil: By default `CentredAdams(6)`, or fewer nodes with held inputs.
+        filter: Apply this filter, as given, to the final whitened problem. By default the model
+            is the posterior mean.
+        noise: Use these levels in place of learned ones.
+        solver: For the final problem; `LowRank` also sets the rank while tuning.
+        progress: Show a progress bar. By default, only in a terminal or notebook.
+    """
+    expect(data, Trajectories, "data", "`sfl.Trajectories(ts, xs)`")
+    expect(kernel, AbstractKernel | None, "kernel", "a kernel such as `sfl.RBF()`")
+    expect(stencil, AbstractStencil | None, "stencil", "a stencil such as `sfl.CentredAdams(4)`")
+    expect(filter, AbstractFilter | None, "filter", "a filter such as `sfl.Tikhonov(1e-3)`")
+    expect(noise, Noise | None, "noise", "`sfl.Noise(measurement=...)`")
+    expect(solver, AbstractSolver | None, "solver", "`sfl.Exact()` or `sfl.LowRank(rank)`")
+    if is_traced((data, known, kernel, filter, noise)):
+        raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `solve` and `refine`.")
+    raise_on_failure(data.status)
+    require_count(order, "order")
+    require_count(hidden, "hidden", 0)
+    states = order * data.xs.shape[-1] + hidden
+    if states > MOST_STATES:
+        raise ValueError(
+            f"`fit` handles up to {MOST_STATES} states, and this model would have {states}. "
+            "Reduce the dimension first, or use `solve`."
+        )
+    if noise is not None:
+        noise.check_states(states)
+    invariants = _invariants(conserve, states)
+
+    caller_has_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
+    with jax.enable_x64(caller_has_x64 or has_float64()), progress_bar(progress) as bar:
+        known, kernel, penalty, noise, filter, solver = as_dtype(
+            (as_module(known), kernel, penalty, noise, filter, solver),
+            jax.dtypes.canonicalize_dtype(float),
+        )
+        recording = record(data, order, hidden, affine)
+        _check_against_data(recording, known, invariants, positive, data.state_names)
+        prior = make_prior(recording, kernel, order, learn, invariants)
+        if isinstance(solver, LowRank):
+            prior = prior._replace(rank=solver.rank)
+        layout = first_layout(recording, stencil or default_stencil(recording))
+        start = untrained(layout, prior, noise, known, penalty, bar.update)
+        has_all_data = layout.recording is recording
+        choice = best_candidate(start, prior, hidden, has_all_data, bar.set_description_str)
+        bar.set_description_str("Finishing")
+        model = finished_model(
+            choice, prior, recording, data, order, filter, solver, invariants if positive else None
+        )
+    return jax.tree.map(_on_device, model if caller_has_x64 else model.narrowed())
+
+
+def _on_device(leaf: Any) -> Any:
+    return jax.device_put(np.asarray(leaf)) if isinstance(leaf, np.ndarray | jax.Array) else leaf
+
+
+def _invariants(conserve: Any, states: int) -> np.ndarray:
+    if conserve is None:
+        return np.zeros((0, states))
+    rows = np.atleast_2d(np.asarray(conserve, float))
+    if rows.ndim != 2 or rows.shape[1] != states or not np.isfinite(rows).all():
+        raise ValueError(
+            f"`conserve` must be rows of {states} finite weights, one per state; got {conserve!r}."
+        )
+    return rows
+
+
+def _check_against_data(
+    recording: Recording, known: Any, invariants: np.ndarray, positive: bool, names: tuple[str, ...]
+) -> None:
+    if known is not None:
+        rates = np.asarray(recording.scales.sample.evaluate(known))
+        if not np.isfinite(rates).all():
+            raise ValueError("`known` is not finite on the data. Guard its domain.")
+        if np.any(
+            np.abs(rates @ invariants.T) > 1e-6 * np.abs(rates).max(axis=0) @ np.abs(invariants.T)
+        ):
+            raise ValueError("`known` itself changes a quantity in `conserve`, so it cannot hold.")
+    if positive:
+        # Noise may push a small positive quantity below zero, but not most of it.
+        for name, column in zip(names, recording.samples.xs.T, strict=False):
+            if np.nanquantile(column, 0.05) < -np.nanstd(column) / 2:
+                raise ValueError(f"`positive=True`, but {name} is clearly negative in the data.")

@@ -1,0 +1,148 @@
+"""The kernel and the fixed part of the field that the arguments of `fit` ask for."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy.linalg import qr
+
+from .._kernels import (
+    RBF,
+    AbstractKernel,
+    ControlAffine,
+    Gated,
+    Polynomial,
+    Projected,
+    Scales,
+    Sum,
+    Terms,
+)
+from .._kernels.structure import output_amplitudes
+from .._models import Baseline
+from .._numerics.trees import replace
+from .library import DefaultLibrary, ListedLibrary, empty_selection
+from .recording import Recording
+
+# Refinement solves for all outputs at once, so this bounds centres times outputs.
+_MOST_WEIGHTS = 640
+_MOST_QUADRATICS = 40
+
+
+class Prior(NamedTuple):
+    """The field is `baseline + known + directions @ learned`.
+
+    Attributes:
+        amplitude: The typical size of each learned output.
+        library: Where the sparse search looks; `None` if the kernel has no terms to select.
+        is_default: Whether the kernel is `Gated(smooth) + SelectedTerms`, and not the user's.
+    """
+
+    kernel: AbstractKernel
+    baseline: Baseline
+    directions: np.ndarray
+    amplitude: np.ndarray
+    library: DefaultLibrary | ListedLibrary | None
+    is_default: bool
+    is_projected: bool
+    rank: int
+
+    def inner(self, kernel: Any) -> Any:
+        return kernel.kernel if self.is_projected else kernel
+
+    def _with_inner(self, kernel: Any, inner: AbstractKernel) -> AbstractKernel:
+        return replace(kernel, kernel=inner) if self.is_projected else inner
+
+    def terms_of(self, kernel: AbstractKernel) -> Any:
+        inner = self.inner(kernel)
+        return inner.parts[1] if self.is_default else inner
+
+    def with_terms(self, kernel: AbstractKernel, terms: Any) -> AbstractKernel:
+        inner = self.inner(kernel)
+        return self._with_inner(kernel, Sum((inner.parts[0], terms)) if self.is_default else terms)
+
+    def smooth_of(self, kernel: AbstractKernel) -> Any:
+        return self.inner(kernel).parts[0].kernel
+
+    def with_smooth(self, kernel: AbstractKernel, smooth: Any, gate: Any) -> AbstractKernel:
+        gated = Gated(smooth, np.zeros(len(self.amplitude)) + gate)  # pyright: ignore[reportArgumentType]
+        return self._with_inner(kernel, Sum((gated, self.terms_of(kernel))))
+
+
+def make_prior(
+    recording: Recording,
+    kernel: AbstractKernel | None,
+    order: int,
+    learn: Any,
+    invariants: np.ndarray,
+) -> Prior:
+    states, measured = len(recording.spread), recording.measured
+    derived = (order - 1) * measured  # These rows' rates are the next states.
+    shift = np.eye(states, k=measured) * (np.arange(states) < derived)[:, None]
+    rows = np.arange(derived, states) if learn is None else _rows(learn, derived, states)
+    directions = _directions(rows, invariants, recording.scales.amplitude)
+    is_projected = directions.shape[1] < states
+    scales, outputs = recording.scales, directions.shape[1]
+
+    inner = kernel
+    if inner is None:
+        smooth = Gated(_smooth_kernel(scales), np.ones(outputs))  # pyright: ignore[reportArgumentType]
+        inner = Sum((smooth, empty_selection(scales, outputs)))
+    elif is_projected and inner.kind(scales.sample) == "matrix":
+        # Such a kernel fixes every row of the field, so its result is projected instead.
+        directions = directions @ np.linalg.pinv(directions)
+    whole = Projected(inner, directions) if is_projected else inner
+    whole = jax.device_get(whole.scaled_to(scales))
+    whole.check_outputs(scales.sample)
+    inner = whole.kernel if is_projected else whole  # pyright: ignore[reportAttributeAccessIssue]
+
+    library = DefaultLibrary(scales) if kernel is None else None
+    if isinstance(inner, Terms):
+        library = ListedLibrary(inner)
+    variables = states if scales.affine else len(scales.spread)
+    columns = outputs * (1 + len(scales.spread) - variables)
+    return Prior(
+        kernel=whole,
+        baseline=Baseline(shift, np.zeros(states)),  # pyright: ignore[reportArgumentType]
+        directions=directions,
+        amplitude=output_amplitudes(directions, scales.amplitude),
+        library=library,
+        is_default=kernel is None,
+        is_projected=is_projected,
+        rank=max(min(32 * variables, 160, _MOST_WEIGHTS // columns), 32),
+    )
+
+
+def _smooth_kernel(scales: Scales) -> AbstractKernel:
+    has_gain = scales.affine and len(scales.spread) > scales.states
+    variables = scales.states if has_gain else len(scales.spread)
+    parts: tuple[AbstractKernel, ...] = (RBF(), Polynomial(1))
+    drift = Sum(
+        (*parts, Polynomial(2)) if math.comb(variables + 2, 2) <= _MOST_QUADRATICS else parts
+    )
+    return ControlAffine(drift, Sum(parts)) if has_gain else drift
+
+
+def _rows(learn: Any, first: int, states: int) -> np.ndarray:
+    rows = np.unique(np.asarray(learn))
+    if rows.size == 0 or rows.dtype.kind not in "iu" or rows[0] < first or rows[-1] >= states:
+        raise ValueError(
+            f"`learn` must list rows of the field from {first} to {states - 1}, got {learn!r}."
+        )
+    return rows
+
+
+def _directions(rows: np.ndarray, invariants: np.ndarray, amplitude: np.ndarray) -> np.ndarray:
+    """Columns that span the allowed fields. Each leads with one row, which keeps terms sparse."""
+    basis = np.eye(len(amplitude))[:, rows]
+    if not len(invariants):
+        return basis
+    scaled = (invariants * amplitude)[:, rows]
+    _, triangle, order = qr(scaled, pivoting=True)
+    rank = int(np.sum(np.abs(np.diag(triangle)) > 1e-10 * np.abs(invariants * amplitude).max()))
+    if rank == len(rows):
+        raise ValueError("`conserve` leaves nothing to learn: it fixes every learned row.")
+    tied, free = order[:rank], np.sort(order[rank:])
+    restricted = invariants[:, rows]
+    balance = np.linalg.lstsq(restricted[:, tied], restricted[:, free])[0]
+    return basis[:, free] - basis[:, tied] @ np.where(np.abs(balance) < 1e-14, 0, balance)

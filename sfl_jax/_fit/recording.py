@@ -1,0 +1,217 @@
+"""The data on the host: its samples, its scales, and a first guess of the unmeasured states."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy.ndimage import median_filter
+from scipy.signal import lfilter
+
+from .._data import InputMode, Trajectories
+from .._estimators.grid import fill_gaps
+from .._kernels import Points, Scales
+from .._numerics.trees import compiled, replace
+from .._windows import Chain
+
+# A step is left unbridged if it is this many usual steps, and this many time scales, long.
+_GAP_STEPS = 12
+_GAP_TIMESCALES = 2
+_SCALE_SAMPLE = 1024
+
+
+class Recording(NamedTuple):
+    """Attributes:
+    samples: NumPy arrays, with NaN for what was not measured.
+    guess: Every state at every sample.
+    roughness: An upper estimate of each state's measurement noise.
+    spikes: How far each entry lies from its neighbours if it is grossly off; otherwise zero.
+    timescale: How long the fastest state takes to move by its spread.
+    measured: How many leading states the data has columns for.
+    """
+
+    samples: Any
+    guess: np.ndarray
+    roughness: np.ndarray
+    spikes: np.ndarray
+    scales: Scales
+    timescale: float
+    usual_step: float
+    measured: int
+    gaps: int
+    input_mode: InputMode | None
+
+    @property
+    def spread(self) -> np.ndarray:
+        return self.scales.spread[: self.guess.shape[1]]
+
+    @property
+    def centre(self) -> np.ndarray:
+        return self.scales.centre[: self.guess.shape[1]]
+
+    @property
+    def runs(self) -> np.ndarray:
+        return run_numbers(self.samples.linked)
+
+    def select(self, index: np.ndarray) -> "Recording":
+        samples = jax.tree.map(lambda values: values[index], self.samples)
+        linked = samples.linked & (np.diff(index, append=-1) == 1)
+        return self._replace(
+            samples=replace(samples, linked=linked),
+            guess=self.guess[index],
+            spikes=self.spikes[index],
+        )
+
+
+def run_numbers(linked: np.ndarray) -> np.ndarray:
+    return np.cumsum(~linked) - ~linked
+
+
+def padded(samples: Any, size: int) -> Any:
+    extra = size - len(samples.xs)
+    return Chain(
+        np.pad(samples.xs, ((0, extra), (0, 0)), constant_values=np.nan),
+        np.pad(samples.us, ((0, extra), (0, 0)), mode="edge"),
+        np.pad(samples.steps, (0, extra), constant_values=1),
+        np.pad(samples.linked, (0, extra)),
+    )
+
+
+def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recording:
+    present = np.asarray(data.present)
+    ts, xs = np.asarray(data.elapsed, float)[present], np.asarray(data.xs, float)[present]
+    us = xs[:, :0] if data.us is None else np.asarray(data.us, float)[present]
+    linked = np.diff(np.nonzero(present)[0], append=-1) == 0
+    steps = np.where(linked, np.diff(ts, append=0), 1)
+    _require_enough(xs, linked & (steps > 0), data.state_names)
+    usual_step = float(np.median(steps[linked & (steps > 0)]))
+    close = linked & (steps <= _GAP_STEPS * usual_step)
+    clock = _Clock(np.cumsum(steps * close) - steps * close, run_numbers(close))
+
+    spikes = np.stack([_spikes(column, clock.runs) for column in xs.T], axis=1)
+    tidy = np.where(spikes > 0, np.nan, xs)
+    guess = tidy
+    if np.isnan(tidy).any():
+        samples = padded(Chain(tidy, us, steps, linked), max(1024, 1 << len(xs).bit_length()))  # pyright: ignore[reportArgumentType]
+        guess = np.asarray(compiled(fill_gaps)(samples, np.nanmean(tidy, axis=0)))[: len(xs)]
+    columns, filled = list(tidy.T), list(guess.T)
+    for k in range((order - 1) * xs.shape[1]):
+        filled.append(clock.derivative(filled[k], clock.motion(columns[k])[2]))
+        columns.append(filled[-1])
+    roughness, rates, _ = np.array([clock.motion(column) for column in columns]).T
+    spread = _spread(np.stack(columns, axis=1))
+    moving = rates > 0
+    timescale = float(np.min(spread[moving] / rates[moving], initial=clock.ts[-1] + usual_step))
+    for k in range(hidden):
+        drivers = [*us.T, *filled[: xs.shape[1]]]
+        lag = timescale * 2.0 ** (k // len(drivers)) / 2
+        filled.append(clock.low_pass(drivers[k % len(drivers)], lag / usual_step))
+    guess = np.stack(filled, axis=1)
+    spread = np.append(spread, _spread(np.column_stack([guess[:, len(spread) :], us])))
+    states = guess.shape[1]
+    rates = np.append(rates, spread[len(rates) : states] / timescale)
+
+    gap = linked & ~close & (steps > _GAP_TIMESCALES * timescale)
+    unmeasured = ((0, 0), (0, states - xs.shape[1]))
+    typical = np.linspace(0, len(xs) - 1, _SCALE_SAMPLE).astype(int)
+    return Recording(
+        samples=Chain(np.pad(xs, unmeasured, constant_values=np.nan), us, steps, linked & ~gap),  # pyright: ignore[reportArgumentType]
+        guess=guess,
+        roughness=np.pad(roughness[: xs.shape[1]], unmeasured[1]),
+        spikes=np.pad(spikes, unmeasured),
+        scales=Scales(
+            centre=np.append(guess.mean(axis=0), us.mean(axis=0)),
+            spread=spread,
+            amplitude=np.maximum(rates, 1e-3 * spread[:states] / timescale),
+            sample=Points(guess[typical], us[typical]),  # pyright: ignore[reportArgumentType]
+            affine=affine,
+        ),
+        timescale=timescale,
+        usual_step=usual_step,
+        measured=xs.shape[1],
+        gaps=int(gap.sum()),
+        input_mode=data.input_mode,
+    )
+
+
+def _require_enough(xs: np.ndarray, intervals: np.ndarray, names: tuple[str, ...]) -> None:
+    if intervals.sum() < 3:
+        raise ValueError(
+            f"Too few samples: `fit` needs at least 3 steps between distinct times, and the data "
+            f"has {intervals.sum()}."
+        )
+    for name, count in zip(names, (~np.isnan(xs)).sum(axis=0), strict=True):
+        if count < 2:
+            raise ValueError(
+                f"Too few samples: {name} is measured {count} times. Leave that column out, and "
+                "use `hidden=` or `order=2` for states that were not measured."
+            )
+
+
+def _spread(columns: np.ndarray) -> np.ndarray:
+    """The standard deviation, or for a constant column its size."""
+    deviation, size = np.nanstd(columns, axis=0), np.nanmax(np.abs(columns), axis=0)
+    return np.where(deviation > 1e-12 * size, deviation, np.where(size > 0, size, 1))
+
+
+def _spikes(column: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """Lone values far outside the range of the rest, which would spoil every scale."""
+    seen = np.flatnonzero(~np.isnan(column))
+    values = column[seen]
+    low, high = np.quantile(values, [0.03, 0.97])
+    from_neighbours = np.abs(values - median_filter(values, 5, mode="mirror"))
+    outside = np.maximum(low - values, values - high) > (high - low) / 4
+    # A run may well start far from where it spends its time.
+    limit = np.where(np.diff(runs[seen], prepend=-1) != 0, 20, 0.5) * (high - low)
+    sizes = np.zeros_like(column)
+    sizes[seen] = np.where(outside & (from_neighbours > limit) & (high > low), from_neighbours, 0)
+    return sizes
+
+
+class _Clock(NamedTuple):
+    """One time axis for all runs, with the breaks between them closed up."""
+
+    ts: np.ndarray
+    runs: np.ndarray
+
+    def motion(self, column: np.ndarray) -> tuple[float, float, int]:
+        """A column's noise, its RMS rate, and the lag at which it moves by more than the noise."""
+        seen = np.flatnonzero(~np.isnan(column))
+        distinct = (np.diff(self.ts[seen], prepend=-1) > 0) | (
+            np.diff(self.runs[seen], prepend=-1) > 0
+        )
+        ts, runs, values = (array[seen[distinct]] for array in (self.ts, self.runs, column))
+        noise = _roughness(ts, runs, values)
+        rate, lag = 0.0, 1
+        while (within := runs[lag:] == runs[:-lag]).any():
+            change = np.mean((values[lag:] - values[:-lag])[within] ** 2)
+            rate = float(np.sqrt(change / np.mean((ts[lag:] - ts[:-lag])[within] ** 2)))
+            if change > 8 * noise**2:
+                break
+            lag *= 2
+        return noise, rate, lag
+
+    def derivative(self, values: np.ndarray, lag: float) -> np.ndarray:
+        index = np.arange(len(values))
+        before = np.maximum(index - int(lag), np.searchsorted(self.runs, self.runs))
+        after = np.minimum(index + int(lag), np.searchsorted(self.runs, self.runs, "right") - 1)
+        span = self.ts[after] - self.ts[before]
+        return (values[after] - values[before]) / np.where(span > 0, span, np.inf)
+
+    def low_pass(self, values: np.ndarray, samples: float) -> np.ndarray:
+        kept = np.exp(-1 / samples)
+        pieces = np.split(values, np.flatnonzero(np.diff(self.runs)) + 1)
+        return np.concatenate([lfilter([0, 1 - kept], [1, -kept], p - p[0]) + p[0] for p in pieces])
+
+
+def _roughness(ts: np.ndarray, runs: np.ndarray, values: np.ndarray) -> float:
+    """The median size of high-order divided differences, scaled to estimate white noise."""
+    for width in (5, 4, 3):
+        starts = np.flatnonzero(runs[width - 1 :] == runs[: 1 - width])[:20_000]
+        if len(starts) < 3:
+            continue
+        index = starts[:, None] + np.arange(width)
+        places = (ts[index] - ts[index[:, :1]]) / (ts[index[:, -1:]] - ts[index[:, :1]])
+        weights = 1 / (places[:, :, None] - places[:, None, :] + np.eye(width)).prod(axis=2)
+        sizes = np.abs((weights * values[index]).sum(axis=1)) / np.linalg.norm(weights, axis=1)
+        return float(np.median(sizes) / 0.6745)
+    return float(np.std(values) / 30)

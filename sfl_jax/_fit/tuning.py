@@ -1,0 +1,133 @@
+"""Hyperparameters as one vector, with bounds and a weak prior."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._numerics.trees import trainable
+from .._solvers import Noise
+from .recording import Recording
+from .step import Hyperparameters
+
+# Prior standard deviations of the logarithms about their data-driven start.
+_VARIANCE_DEVIATION = 6.0
+_OTHER_DEVIATION = 2.0
+# The evidence curves far more sharply in the noise levels than in the kernel.
+_NOISE_UNIT = 0.2
+# Process and relative noise must earn this many nats per e-fold above a small share of the rest.
+_EXTRA_NOISE_COST = 0.5
+_NEGLIGIBLE_SHARE = 3e-3
+
+
+def noise_floor() -> float:
+    """Relative to each state's spread: what the working precision can still tell from zero."""
+    return float(np.finfo(jax.dtypes.canonicalize_dtype(float)).eps ** 0.45)
+
+
+def noise_units(recording: Recording) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The measurement, process and relative levels that each equal one spread per sample."""
+    spread = recording.spread
+    return (
+        spread,
+        spread / np.sqrt(recording.usual_step),
+        spread / np.hypot(spread, recording.centre),
+    )
+
+
+def noise_shares(noise: Noise, recording: Recording) -> np.ndarray:
+    """The three levels, one row each, in `noise_units`."""
+    logs = (noise.log_measurement, noise.log_process, noise.log_relative)
+    levels = [0.0 if log is None else np.exp(np.asarray(log)) for log in logs]
+    return np.array([x / unit for x, unit in zip(levels, noise_units(recording), strict=True)])
+
+
+def noise_from_shares(shares: Any, recording: Recording) -> Noise:
+    return jax.device_get(Noise(*np.maximum(shares, noise_floor() / 100) * noise_units(recording)))
+
+
+def _flat(tree: Any) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(np.ravel(leaf) for leaf in jax.tree.leaves(tree))])
+
+
+class Space(NamedTuple):
+    """The trainable leaves of `Hyperparameters`, in order: kernel, noise, known."""
+
+    start: np.ndarray
+    unit: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    longest: np.ndarray
+    deviation: np.ndarray
+    in_kernel: np.ndarray
+    noise: slice
+    noise_offset: np.ndarray | None
+
+    @classmethod
+    def around(cls, hyper: Hyperparameters, recording: Recording, tune_noise: bool) -> "Space":
+        tuned = eqx.filter(hyper, trainable(hyper))
+        kernel, noise, known = (_flat(part) for part in (tuned.kernel, tuned.noise, tuned.known))
+
+        def prior_deviation(path: Any, leaf: Any) -> np.ndarray:
+            is_variance = "variance" in jax.tree_util.keystr(path[-1:])
+            return np.full(leaf.shape, _VARIANCE_DEVIATION if is_variance else _OTHER_DEVIATION)
+
+        deviation = _flat(jax.tree.map_with_path(prior_deviation, tuned.kernel))
+        low = high = noise
+        offset = None
+        if tune_noise:
+            offset = np.log(noise_units(recording))
+            measured = np.arange(len(recording.spread)) < recording.measured
+            floors = offset + np.log(noise_floor() * np.array([[1], [0.01], [0.01]]))
+            pinned = np.array([~measured, np.zeros_like(measured), ~measured]).ravel()
+            low, high = (
+                np.where(pinned, noise, floors.ravel()),
+                np.where(pinned, noise, offset.ravel()),
+            )
+
+        def joined(*parts: Any) -> np.ndarray:
+            pairs = zip(parts, (kernel, noise, known), strict=True)
+            return np.concatenate([np.broadcast_to(part, like.shape) for part, like in pairs])
+
+        known_size = np.where(known == 0, 1, np.abs(known))
+        return cls(
+            start=joined(kernel, noise, known),
+            unit=joined(1.0, _NOISE_UNIT, known_size / 30),
+            low=joined(kernel - 6 * deviation, low, -np.inf),
+            high=joined(kernel + 6 * deviation, high, np.inf),
+            longest=joined(deviation / 2, 2.0, known_size),
+            deviation=joined(deviation, np.inf, np.inf),
+            in_kernel=joined(True, False, False),
+            noise=slice(len(kernel), len(kernel) + len(noise)),
+            noise_offset=offset,
+        )
+
+    @staticmethod
+    def vector(tree: Hyperparameters) -> np.ndarray:
+        return _flat(eqx.filter(tree, trainable(tree)))
+
+    @staticmethod
+    def unpacker(like: Hyperparameters) -> Any:
+        tuned, rest = eqx.partition(like, trainable(like))
+        leaves, structure = jax.tree.flatten(tuned)
+        ends = np.cumsum([leaf.size for leaf in leaves])[:-1]
+
+        def unpack(vector: np.ndarray) -> Hyperparameters:
+            pairs = zip(np.split(vector, ends), leaves, strict=True)
+            return eqx.combine(structure.unflatten([a.reshape(b.shape) for a, b in pairs]), rest)
+
+        return unpack
+
+    def penalty(self, vector: np.ndarray, kernel_on: bool) -> tuple[float, np.ndarray]:
+        """The negative log prior, and its gradient."""
+        distance = (vector - self.start) / self.deviation * kernel_on
+        value, gradient = distance @ distance / 2, distance / self.deviation
+        if self.noise_offset is not None:
+            logs = vector[self.noise].reshape(3, -1) - self.noise_offset
+            excess = 2 * (logs[1:] - logs[0].max() - np.log(_NEGLIGIBLE_SHARE))
+            value += _EXTRA_NOISE_COST * np.logaddexp(0, excess).sum() / 2
+            slopes = _EXTRA_NOISE_COST / (1 + np.exp(-excess))
+            first = -slopes.sum() * (np.arange(logs.shape[1]) == logs[0].argmax())
+            gradient[self.noise] += np.append(first, slopes)
+        return float(value), gradient

@@ -1,0 +1,103 @@
+"""Rollouts along the data, by which candidates are compared."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from .._estimators.grid import Grid
+from .._kernels import Points
+from .._models import runge_kutta_step
+from .._numerics.lagrange import interpolate
+from .._numerics.trees import compiled
+from .._windows import run_bounds
+from .candidate import Candidate
+from .layout import Layout
+from .recording import run_numbers
+from .step import Estimate
+
+_MOST_PIECES = 32
+_HORIZON_TIMESCALES = 10
+_LEAST_HORIZON_STEPS = 16
+# A miss counts as at most this many spreads, so that one divergence does not hide the rest.
+_WORST_MISS = 5.0
+
+
+class Pieces(NamedTuple):
+    """The first and last node of each rollout."""
+
+    first: np.ndarray
+    last: np.ndarray
+    horizon: float
+
+
+def make_pieces(layout: Layout, within: np.ndarray | None = None) -> Pieces:
+    """Stretches of about ten time scales, over the intervals in `within`."""
+    recording, chain = layout.recording, jax.device_get(layout.grid.chain)
+    linked = chain.linked if within is None else chain.linked & within
+    horizon = max(
+        _HORIZON_TIMESCALES * recording.timescale, _LEAST_HORIZON_STEPS * recording.usual_step
+    )
+    ts = np.cumsum(chain.steps * linked) - chain.steps * linked
+    runs = run_numbers(linked)
+    starts, ends = np.searchsorted(runs, runs), np.searchsorted(runs, runs, "right") - 1
+    span = np.maximum(ts[ends] - ts[starts], 1e-300)
+    part = np.floor((ts - ts[starts]) / span * np.maximum(np.round(span / horizon), 1) * (1 - 1e-9))
+    breaks = np.flatnonzero((np.diff(runs, prepend=-1) != 0) | (np.diff(part, prepend=-1) != 0))
+    first, last = breaks, np.append(breaks[1:], len(ts)) - 1
+    first, last = first[last > first], last[last > first]
+    kept = np.unique(np.linspace(0, len(first) - 1, _MOST_PIECES).round().astype(int))
+    first, last = first[kept], last[kept]
+    return Pieces(first, last, float(np.median(ts[last] - ts[first])))
+
+
+def rollout_error(candidate: Candidate, pieces: Pieces, starts: Any = None) -> float:
+    """The RMS gap from the trusted measurements, over the spread, of rollouts from `starts`.
+
+    By default they start from the candidate's own estimate of the states.
+    """
+    if not np.isfinite(candidate.score):
+        return _WORST_MISS
+    grid, estimate = candidate.layout.grid, candidate.estimate
+    padding = (0, _MOST_PIECES - len(pieces.first))
+    starts = estimate.states if starts is None else starts
+    misses, counts = _misses(
+        estimate, grid, starts, np.pad(pieces.first, padding), np.pad(pieces.last, padding)
+    )
+    return float(np.sqrt(misses / max(float(counts), 1)))
+
+
+@compiled
+def _misses(estimate: Estimate, grid: Grid, starts: Array, first: Array, last: Array) -> Any:
+    chain, spread = grid.chain, estimate.spread
+    middle = following = chain.us
+    if grid.input_mode == "smooth":
+        halfway = lambda k, *run: interpolate(
+            lambda j: chain.steps[j], chain.us, k, jnp.asarray(0.5), *run, most_nodes=4
+        )
+        middle = jax.vmap(halfway)(jnp.arange(len(chain.us)), *run_bounds(chain.linked))
+        following = jnp.roll(chain.us, -1, axis=0)
+    trusted = (grid.counts > 0) & (estimate.distrust == 0)
+
+    def advance(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        xs, total, count = state
+        node = jnp.minimum(first + k, last)
+
+        def rate(s: Array, xs: Array) -> Array:
+            """Per interval, at a share `s` of the way through it."""
+            us = (1 - s) * ((1 - 2 * s) * chain.us[node] + 4 * s * middle[node])
+            us += s * (2 * s - 1) * following[node]
+            return chain.steps[node, None] * estimate.rates(Points(xs, us))
+
+        half = jnp.asarray(0.5, xs.dtype)
+        xs = lax.fori_loop(0, 2, lambda j, xs: runge_kutta_step(rate, j * half, xs, half), xs)
+        counted = trusted[node + 1] & (node < last)[:, None]
+        miss = jnp.abs(xs - grid.measured[node + 1]) / spread
+        miss = jnp.where(miss < _WORST_MISS, miss, _WORST_MISS)
+        return xs, total + jnp.sum(counted * miss**2), count + counted.sum()
+
+    state = (starts[first], jnp.zeros((), starts.dtype), jnp.zeros((), int))
+    return lax.fori_loop(0, jnp.max(last - first), advance, state)[1:]
