@@ -1,0 +1,89 @@
+import io
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from ... import _fit
+from ..._data import Trajectories
+from ..._models import Field
+from ..atomic import replacing
+from ..plots import rollouts
+from ..storage import save
+from ..tables import read_table
+from . import options
+from .shell import check_outputs, interruptible
+from .show import description
+
+_PLOT_FORMATS = (".png", ".pdf", ".svg")
+
+
+def fit(
+    context: typer.Context,
+    table: Annotated[Path, Argument(help="A CSV, TSV, Parquet or Excel file.")],
+    time: options.Time = None,
+    states: Annotated[
+        list[str] | None, Option(help="The measured columns, as in x,y. By default, all others.")
+    ] = None,
+    inputs: Annotated[list[str] | None, Option(help="The columns of inputs.")] = None,
+    input_mode: Annotated[
+        Literal["held", "smooth"] | None,
+        Option(help="Whether inputs are held until the next row, or vary smoothly."),
+    ] = None,
+    trajectory: options.Trajectory = None,
+    order: Annotated[int, Option(min=1, help="2 if only positions are measured.")] = 1,
+    hidden: Annotated[int, Option(min=0, help="How many unmeasured states to add.")] = 0,
+    positive: Annotated[bool, Option("--positive", help="Keep the states positive.")] = False,
+    affine: Annotated[bool, Option(help="Whether inputs enter as f(x) + g(x)u.")] = True,
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="The model file. By default, ./TABLE.sfl.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(help="A PNG, PDF or SVG file. By default, a PNG beside the model.")
+    ] = None,
+    no_plot: Annotated[bool, Option("--no-plot", help="Draw nothing.")] = False,
+    force: options.Force = False,
+    step: options.Step = None,
+    merge: options.Merge = False,
+    separator: options.Separator = None,
+    decimal: options.Decimal = None,
+    date_format: options.DateFormat = None,
+    sheet: options.Sheet = None,
+    encoding: options.Encoding = "utf-8-sig",
+) -> None:
+    """Learn a model from a table: print a report, and write a model file and a plot."""
+    out = out or Path(f"{table.stem}.sfl")
+    check_outputs([out], [table], force)
+    plot = None if no_plot else plot or out.with_suffix(".png")
+    check_outputs([plot], [table, out.resolve()], force)
+    if plot is not None and plot.suffix.lower() not in _PLOT_FORMATS:
+        raise ValueError(f"`--plot` must end in one of {', '.join(_PLOT_FORMATS)}, got {plot}.")
+    with interruptible():
+        data = read_table(
+            table,
+            states=options.names(states),
+            inputs=options.names(inputs),
+            input_mode=input_mode,
+            **options.table_options(context.params),
+        )
+        model = _fit.fit(data, order=order, hidden=hidden, positive=positive, affine=affine)
+    save(out, model)  # First, so that nothing later can lose the fit.
+    typer.echo(f"Saved the model to {out}.", err=True)
+    typer.echo(description(model))
+    if plot is not None:
+        _save_plot(plot, model, data)
+        typer.echo(f"Saved the plot to {plot}.", err=True)
+
+
+def _save_plot(path: Path, model: Field, data: Trajectories) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")  # No window, whatever the desktop offers.
+    picture = io.BytesIO()
+    with interruptible():
+        figure = rollouts(model, data)
+        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
+        plt.close(figure)
+    with replacing(path) as file:
+        file.write(picture.getvalue())
