@@ -78,7 +78,7 @@ class AbstractScaledKernel(AbstractKernel):
         return float("inf") if self.reads_inputs(states, inputs) else 0
 
     def with_scales(self, lengthscale: np.ndarray, amplitude: np.ndarray) -> Self:
-        lengthscale = np.broadcast_to(lengthscale, amplitude.shape + lengthscale.shape)
+        lengthscale = lengthscale * np.ones((*amplitude.shape, 1))
         return replace(
             self,
             log_lengthscale=log_positive(lengthscale, "lengthscale"),
