@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter, Tikhonov
-from .._kernels import AbstractKernel
+from .._kernels import AbstractKernel, Points, check_laws
 from .._models import Field, Recipe
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
 from .._numerics.trees import as_dtype, as_module, compiled, replace
@@ -18,6 +18,7 @@ from .._solvers import (
     AbstractSystem,
     LinearProblem,
     Noise,
+    Penalty,
     Solution,
     default_solver,
 )
@@ -34,26 +35,33 @@ class Regression(NamedTuple):
     known: Known
     noise: Noise | None
     solver: AbstractSolver | None
+    penalty: Penalty | None = None
 
     @classmethod
     def checked(
-        cls, windows: Any, kernel: Any, known: Known, noise: Any, solver: Any
+        cls, windows: Any, kernel: Any, known: Known, noise: Any, solver: Any, penalty: Any = None
     ) -> "Regression":
         expect(windows, Windows, "windows", "`sfl.make_windows(data)`")
         expect(kernel, AbstractKernel, "kernel", "a kernel such as `sfl.RBF()`")
         expect(noise, Noise | None, "noise", "`sfl.Noise(measurement=...)`")
         expect(solver, AbstractSolver | None, "solver", "`sfl.Exact()` or `sfl.LowRank(rank)`")
-        return cls(windows, kernel, as_module(known), noise, solver)
+        check_laws(kernel, windows.nodes)
+        check_penalty(penalty, windows.nodes)
+        return cls(windows, kernel, as_module(known), noise, solver, penalty)
 
     def prepared(self) -> "Regression":
-        """In the data's dtype, and with a solver."""
+        """In the data's dtype, and with a solver and any penalty's points."""
         windows = self.windows
         kernel, noise = as_dtype((self.kernel, self.noise), windows.labels.dtype)
         kernel.check_outputs(windows.nodes)
-        solver = self.solver or default_solver(windows, kernel)
-        return self._replace(kernel=kernel, noise=noise, solver=solver)
+        solver = self.solver or default_solver(windows, kernel, coupled=self.penalty is not None)
+        penalty = self.penalty and self.penalty.placed(windows.nodes, windows.used)
+        return self._replace(kernel=kernel, noise=noise, solver=solver, penalty=penalty)
 
     def problem(self) -> LinearProblem:
+        return replace(self._data_problem(), penalty=self.penalty)
+
+    def _data_problem(self) -> LinearProblem:
         windows, noise, labels = self.windows, self.noise, self.windows.labels
         if self.known is not None:
             labels = labels - windows.forcing(windows.nodes.evaluate(self.known))
@@ -100,7 +108,7 @@ class Regression(NamedTuple):
             known=self.known,
             status=self.status(solution.expansion.coefficients),
             scale=jax.lax.stop_gradient(jnp.where(size > 0, size, 1)),
-            recipe=Recipe(windows.stencil, filter, self.noise, self.solver),
+            recipe=Recipe(windows.stencil, filter, self.noise, self.solver, self.penalty),
             posterior=solution.posterior,
             input_mode=windows.input_mode,
             state_names=windows.state_names,
@@ -118,6 +126,12 @@ def expect(value: Any, kind: Any, name: str, example: str) -> None:
         raise TypeError(f"`{name}` must be {example}, got {type(value).__name__}.")
 
 
+def check_penalty(penalty: Any, nodes: Points) -> None:
+    expect(penalty, Penalty | None, "penalty", "`sfl.Penalty(operator, weight)`")
+    if penalty is not None:
+        penalty.check_linear(nodes)
+
+
 def solve(
     windows: Windows,
     kernel: AbstractKernel,
@@ -125,6 +139,7 @@ def solve(
     *,
     known: Known = None,
     noise: Noise | None = None,
+    penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
 ) -> Field:
     """Learn a field by one spectral regression.
@@ -138,9 +153,10 @@ def solve(
             posterior mean, which is `Tikhonov(1 / windows.count)`, and needs `noise`.
         known: A part of the field that is given: `known(x, u)`, or `known(x)` without inputs.
         noise: Whiten by this noise. `None` weights all labels equally.
+        penalty: A soft constraint on the learned part.
         solver: By default `Exact()` up to 4,096 equations, and `LowRank(512)` beyond.
     """
-    field = _solve(Regression.checked(windows, kernel, known, noise, solver), filter)
+    field = _solve(Regression.checked(windows, kernel, known, noise, solver, penalty), filter)
     raise_on_failure(field.status)
     return field
 
@@ -158,6 +174,7 @@ def gcv(
     *,
     known: Known = None,
     noise: Noise | None = None,
+    penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
 ) -> Float[Array, ""]:
     """The generalised cross-validation score of `solve` with the same arguments.
@@ -166,7 +183,7 @@ def gcv(
     compares kernels and filters; to compare noise levels, use `neg_log_evidence`. A failure
     raises, or gives infinity under `jit` or `vmap`.
     """
-    value, status = _gcv(Regression.checked(windows, kernel, known, noise, solver), filter)
+    value, status = _gcv(Regression.checked(windows, kernel, known, noise, solver, penalty), filter)
     raise_on_failure(status)
     return value
 
@@ -185,6 +202,7 @@ def neg_log_evidence(
     noise: Noise,
     *,
     known: Known = None,
+    penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
 ) -> Float[Array, ""]:
     """The negative log marginal likelihood of the labels, in nats.
@@ -192,7 +210,9 @@ def neg_log_evidence(
     The arguments are those of `solve`. A failure raises, or gives infinity under `jit` or `vmap`.
     """
     expect(noise, Noise, "noise", "`sfl.Noise(measurement=...)`")
-    value, status = _neg_log_evidence(Regression.checked(windows, kernel, known, noise, solver))
+    value, status = _neg_log_evidence(
+        Regression.checked(windows, kernel, known, noise, solver, penalty)
+    )
     raise_on_failure(status)
     return value
 
@@ -214,6 +234,7 @@ class FilterPath(eqx.Module):
 
     first: Field
     coefficients: Float[Array, "filters groups size shared"]
+    added: tuple[Array, ...]  # The coefficients of each expansion's added parts.
     status: Array
     gcv: Float[Array, " filters"]
     spectrum: Float[Array, "groups size"]
@@ -225,7 +246,12 @@ class FilterPath(eqx.Module):
         return (self[k] for k in range(len(self)))
 
     def __getitem__(self, index: Any) -> Field:
-        expansion = replace(self.first.expansion, coefficients=self.coefficients[index])
+        expansion = self.first.expansion
+        added = tuple(
+            replace(part, coefficients=coefficients[index])
+            for part, coefficients in zip(expansion.added, self.added, strict=True)
+        )
+        expansion = replace(expansion, coefficients=self.coefficients[index], added=added)
         return replace(self.first, expansion=expansion, status=self.status[index])
 
     def best(self) -> Field:
@@ -240,6 +266,7 @@ def solve_path(
     *,
     known: Known = None,
     noise: Noise | None = None,
+    penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
 ) -> FilterPath:
     """`solve` and `gcv` for many filters, from one eigendecomposition.
@@ -250,7 +277,7 @@ def solve_path(
     filters = [filters] if isinstance(filters, AbstractFilter) else list(filters)
     if not filters:
         raise ValueError("`filters` is empty.")
-    path = _solve_path(Regression.checked(windows, kernel, known, noise, solver), filters)
+    path = _solve_path(Regression.checked(windows, kernel, known, noise, solver, penalty), filters)
     raise_on_failure(path.status)
     return path
 
@@ -264,18 +291,19 @@ def _solve_path(regression: Regression, filters: list[AbstractFilter]) -> Filter
     def run(filter: AbstractFilter) -> Solution:
         return system.solve(regression.resolved(filter), eigensystem, with_gcv=True)
 
-    def scored(filter: AbstractFilter) -> tuple[Array, ...]:
+    def scored(filter: AbstractFilter) -> tuple[Any, ...]:
         expansion, _, score, _ = run(filter)
         assert score is not None
         coefficients = expansion.coefficients
-        return coefficients, regression.status(coefficients), regression.score(score)[0]
+        added = tuple(part.coefficients for part in expansion.added)
+        return coefficients, added, regression.status(coefficients), regression.score(score)[0]
 
     stacks = [jax.tree.map(jnp.atleast_1d, filter) for filter in filters]
     parts = [jax.vmap(scored, axis_size=_length(stack))(stack) for stack in stacks]
     first = run(jax.tree.map(lambda leaf: leaf[0], stacks[0]))._replace(posterior=None)
-    coefficients, status, scores = (jnp.concatenate(part) for part in zip(*parts, strict=True))
+    coefficients, added, status, scores = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
     field = regression.field(first, None)
-    return FilterPath(field, coefficients, status, scores, eigensystem.values[:, ::-1])
+    return FilterPath(field, coefficients, added, status, scores, eigensystem.values[:, ::-1])
 
 
 def _length(stack: AbstractFilter) -> int:

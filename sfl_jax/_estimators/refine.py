@@ -16,11 +16,11 @@ from .._numerics.fixed_point import fixed_point
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
 from .._numerics.trees import as_dtype, compiled, is_traced, replace, require_count
 from .._numerics.widen import has_float64
-from .._solvers import SEGMENT_ROWS, LinearProblem, LowRank, Noise
+from .._solvers import SEGMENT_ROWS, LinearProblem, LowRank, Noise, Penalty
 from .._stencils import AbstractStencil, CentredAdams
 from .._windows import Chain, flatten
 from .grid import Grid, States, fill_gaps, make_grid
-from .linear import expect
+from .linear import check_penalty, expect
 from .linearised import Linearised, entry_variance, grid_windows, jacobians, nodes_at
 
 _SMOOTHING_STEPS = 40
@@ -31,6 +31,7 @@ def refine(
     field: Field,
     *,
     noise: Noise | None = None,
+    penalty: Penalty | None = None,
     nodes_per_sample: int | None = None,
     max_steps: int = 200,
 ) -> Field:
@@ -45,6 +46,7 @@ def refine(
         field: The start, from `solve` or `fit`. Its stencil, kernel and solver are kept. Its
             filter must be `Tikhonov` or `None`.
         noise: By default, the field's own.
+        penalty: By default, the field's own.
         nodes_per_sample: The budget of nodes; long intervals get more of them. By default 2,
             and with held inputs enough for the stencil to fit inside each interval.
         max_steps: Gauss-Newton steps before giving up.
@@ -58,6 +60,9 @@ def refine(
     noise = field.noise if noise is None else noise
     if noise is None:
         raise ValueError("`refine` needs a noise level: pass `noise=` to it or to `solve`.")
+    if penalty is not None:
+        check_penalty(penalty, field.expansion.centres)
+        field = replace(field, recipe=replace(field.recipe, penalty=penalty))
     refined = _refine(data, field.widened(), noise, nodes_per_sample, max_steps)
     raise_on_failure(refined.status)
     return refined
@@ -134,6 +139,7 @@ def _refine(
     windows, scale = grid_windows(grid, stencil), field.scale
     if isinstance(solver, LowRank):  # Picking centres anew at each step would never settle.
         solver = replace(solver, centres=field.expansion.centres)
+    penalty = field.recipe.penalty and field.recipe.penalty.placed(windows.nodes, windows.used)
     filter = field.recipe.filter or Tikhonov(1 / windows.count.astype(scale.dtype))
     step = lax.stop_gradient(jnp.mean(windows.steps, where=windows.valid))
     slope_units = scale[:, None] / scale / step
@@ -147,7 +153,8 @@ def _refine(
         slopes = point[grid.measured.size :].reshape(-1, *slope_units.shape) * slope_units
         variance, _ = entry_variance(grid, states, noise, scale)
         local = Linearised.about(grid, windows, states, slopes, field.given_rates, variance, noise)
-        solution = solver.assemble(local.problem, field.kernel).solve(filter, with_duals=True)
+        problem = replace(local.problem, penalty=penalty)
+        solution = solver.assemble(problem, field.kernel).solve(filter, with_duals=True)
         assert solution.duals is not None
         model = replace(field, expansion=solution.expansion, posterior=solution.posterior)
         return local.states(solution.duals), model
@@ -165,7 +172,8 @@ def _refine(
         failure_unless(finite, Status.FACTORISATION_FAILED),
         failure_unless(last_move < eps ** (1 / 3), Status.NOT_CONVERGED),
     )
-    return replace(refined, status=status, recipe=replace(field.recipe, noise=noise), report=None)
+    recipe = replace(field.recipe, noise=noise, penalty=penalty)
+    return replace(refined, status=status, recipe=recipe, report=None)
 
 
 @compiled

@@ -2,23 +2,34 @@
 
 from .arrays import Features, Points, Scales, as_matrix, combine, sections
 from .base import AbstractKernel, Product, Sum
+from .constrained import AbstractConstrained, check_laws
+from .draws import Normals, beyond_centres, normals_from
+from .gradients import CurlFree, DivergenceFree
+from .hamiltonian import PortHamiltonian, energy_kernel, has_energy
 from .polynomial import Polynomial
 from .selected import SelectedTerms
 from .stationary import RBF, Matern, Periodic
 from .structure import ControlAffine, Projected
+from .symmetry import Equivariant
 from .terms import AbstractTerms, Gated, Terms
 
 __all__ = [
     "RBF",
+    "AbstractConstrained",
     "AbstractKernel",
     "AbstractTerms",
     "ControlAffine",
+    "CurlFree",
+    "DivergenceFree",
+    "Equivariant",
     "Features",
     "Gated",
     "Matern",
+    "Normals",
     "Periodic",
     "Points",
     "Polynomial",
+    "PortHamiltonian",
     "Product",
     "Projected",
     "Scales",
@@ -26,6 +37,11 @@ __all__ = [
     "Sum",
     "Terms",
     "as_matrix",
+    "beyond_centres",
+    "check_laws",
     "combine",
+    "energy_kernel",
+    "has_energy",
+    "normals_from",
     "sections",
 ]

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._data import InputMode
-from .._filters import AbstractFilter
-from .._kernels import AbstractKernel, Points
+from .._filters import AbstractFilter, Tikhonov
+from .._kernels import AbstractKernel, Points, energy_kernel, has_energy, normals_from
 from .._numerics.status import describe, raise_on_failure
 from .._numerics.trees import as_dtype, compiled, fixed, floating, precise, replace
+from .._numerics.wide_trees import first_largest, with_remainder
 from .._numerics.widen import has_float64, plus_remainder, remainder_of, widened
-from .._solvers import AbstractSolver, Expansion, Noise
+from .._solvers import AbstractSolver, Expansion, Noise, Penalty
 from .._stencils import AbstractStencil
 from .constraints import Baseline, Positivity
 from .equations import Equations, equations
@@ -34,6 +35,7 @@ class Recipe(eqx.Module):
     filter: AbstractFilter | None
     noise: Noise | None
     solver: AbstractSolver
+    penalty: Penalty | None = None
 
 
 class Field(eqx.Module):
@@ -78,6 +80,11 @@ class Field(eqx.Module):
     def message(self) -> str:
         """Why `ok` is false."""
         return describe(self.status)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it holds more digits than a program with the present x64 setting can."""
+        return self.remainder is not None and jax.dtypes.canonicalize_dtype(float) == np.float32
 
     def given_rates(self, points: Points) -> Float[Array, "points n"]:
         """The part of the field that is not learned."""
@@ -150,6 +157,47 @@ class Field(eqx.Module):
         x = floating(x)
         return jax.jacfwd(lambda u: self(x, u))(jnp.zeros(inputs, x.dtype))
 
+    def energy(self, x: ArrayLike) -> Float[Array, "*batch"]:
+        """`H(x)` of a `PortHamiltonian` kernel.
+
+        Data cannot fix its constant, so it is zero at a state in the middle of the data.
+        """
+        if not has_energy(self.kernel):
+            raise ValueError(
+                "This model has no energy. Fit it with `kernel=sfl.PortHamiltonian(J)`, and "
+                "without `learn=` or `conserve=`, which change that structure."
+            )
+        inputs = len(self.input_names)
+        return self.map_points(_energy, x, np.zeros(inputs) if inputs else None)
+
+    def std(self, x: ArrayLike, u: ArrayLike | None = None) -> Float[Array, "*batch n"]:
+        """The posterior standard deviation of `model(x, u)`, given the hyperparameters."""
+        self._require_posterior()
+        return self.map_points(_std, x, u)
+
+    def sample(self, key: PRNGKeyArray) -> "Field":
+        """A field drawn from the posterior. It obeys whatever law the kernel imposes.
+
+        For bands on the energy or on rollouts, `vmap` a function of the sample over keys.
+        """
+        self._require_posterior()
+        return _sample(self, key)
+
+    def _require_posterior(self) -> None:
+        raise_on_failure(self.status)
+        if self.posterior is not None:
+            return
+        filter = self.recipe.filter
+        cause = (
+            "it is a sample, a projection, a lifted flow or a member of a filter path"
+            if isinstance(filter, Tikhonov | None)
+            else f"the filter {type(filter).__name__} does not give one"
+        )
+        raise ValueError(
+            f"This field has no posterior: {cause}. Use a model from `sfl.fit`, or from "
+            "`sfl.solve` with `Tikhonov` or with `filter=None` and `noise=`."
+        )
+
     def simulate(
         self,
         x0: ArrayLike,
@@ -210,6 +258,33 @@ def with_channels(values: Array, count: int, name: str, what: str) -> Array:
     )
 
 
+def _energy(field: Field, points: Points) -> Float[Array, " points"]:
+    centres = field.expansion.centres
+    gaps = (centres.x - centres.x.mean(axis=0)) / field.scale
+    middle = centres[first_largest(-jnp.sum(gaps**2, axis=1))[None]]
+    both = jax.tree.map(lambda *parts: jnp.concatenate(parts), middle, points)
+    energy = field.expansion.map_kernels(energy_kernel)(both)[:, 0]
+    return energy[1:] - energy[0]
+
+
+def _std(field: Field, points: Points) -> Float[Array, "points n"]:
+    variance = field.posterior.variance(field.expansion, points)
+    # The root has no slope at zero, where a row is known exactly.
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
+@compiled
+def _sample(field: Field, key: PRNGKeyArray) -> Field:
+    def draw(field: Field, key: PRNGKeyArray) -> Expansion:
+        field = field.widened()
+        return field.posterior.sample(field.expansion, normals_from(key, field.scale.dtype))
+
+    if not field.is_narrow:
+        return replace(field.widened(), expansion=draw(field, key), posterior=None)
+    expansion, remainder = with_remainder(precise(draw), field, key)
+    return replace(field, expansion=expansion, posterior=None, remainder=remainder)
+
+
 def _in_float64(fn: Callable[..., Array], field: Field, points: Points) -> Array:
     arrays, rest = eqx.partition(field, eqx.is_array)
 
@@ -226,7 +301,7 @@ def _map_points(fn: Callable[..., Array], field: Field, x: Array, u: Array | Non
     batch = jnp.broadcast_shapes(x.shape[:-1], u.shape[:-1])
     size = int(np.prod(batch))
     flat = (jnp.broadcast_to(z, batch + z.shape[-1:]).reshape(size, z.shape[-1]) for z in (x, u))
-    if field.remainder is not None and jax.dtypes.canonicalize_dtype(float) == np.float32:
+    if field.is_narrow:
         fn = functools.partial(_in_float64, fn)
     else:
         field = field.widened()

@@ -1,15 +1,17 @@
 """The linear problem `labels = B F + noise`, and the ways to solve it."""
 
-from .base import AbstractSolver, AbstractSystem, Expansion, Solution
+from .base import AbstractPosterior, AbstractSolver, AbstractSystem, Expansion, Solution
 from .covariance import Covariance
 from .default import default_solver
 from .exact import Exact
 from .low_rank import LowRank
 from .noise import Noise
+from .penalty import Penalty
 from .problem import SEGMENT_ROWS, LinearProblem
 
 __all__ = [
     "SEGMENT_ROWS",
+    "AbstractPosterior",
     "AbstractSolver",
     "AbstractSystem",
     "Covariance",
@@ -18,6 +20,7 @@ __all__ = [
     "LinearProblem",
     "LowRank",
     "Noise",
+    "Penalty",
     "Solution",
     "default_solver",
 ]

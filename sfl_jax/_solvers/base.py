@@ -1,4 +1,5 @@
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -6,30 +7,51 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter
-from .._kernels import AbstractKernel, Points, combine, sections
-from .._numerics.trees import fixed
+from .._kernels import AbstractKernel, Normals, Points, combine, sections
+from .._numerics.trees import fixed, replace
 from .problem import LinearProblem
 from .spectral import Eigensystem
 
 
 class Expansion(eqx.Module):
-    """A learned field: a weighted sum of a kernel's features, or of its sections, at `centres`."""
+    """A learned field: a weighted sum of a kernel's features, or of its sections, at `centres`.
+
+    Attributes:
+        added: Further expansions that are part of it, from a penalty or a random draw.
+    """
 
     kernel: AbstractKernel
     centres: Points = fixed()
     coefficients: Float[Array, "groups size shared"]
     of_features: bool = eqx.field(static=True)
+    added: tuple[Any, ...] = fixed(default=())
 
     def __call__(self, points: Points) -> Float[Array, "points n"]:
         if self.of_features:
             values, _, mixing = self.kernel.features(points, self.centres)
-            return combine(values, self.coefficients, mixing)
-        return combine(sections(self.kernel.gram(points, self.centres)), self.coefficients)
+        else:
+            values, mixing = sections(self.kernel.gram(points, self.centres)), None
+        own = combine(values, self.coefficients, mixing)
+        return sum((part(points) for part in self.added), start=own)
+
+    def map_kernels(self, fn: Callable[[AbstractKernel], AbstractKernel]) -> "Expansion":
+        added = tuple(part.map_kernels(fn) for part in self.added)
+        return replace(self, kernel=fn(self.kernel), added=added)
+
+
+class AbstractPosterior(eqx.Module):
+    """What a solver keeps so that it can say how uncertain its expansion, the `mean`, is."""
+
+    @abc.abstractmethod
+    def variance(self, mean: Expansion, points: Points) -> Float[Array, "points n"]: ...
+
+    @abc.abstractmethod
+    def sample(self, mean: Expansion, normals: Normals) -> Expansion: ...
 
 
 class Solution(NamedTuple):
     expansion: Expansion
-    posterior: Any  # What the solver needs for variances; `None` unless the filter is Tikhonov.
+    posterior: AbstractPosterior | None  # `None` unless the filter is Tikhonov.
     gcv: Float[Array, ""] | None
     duals: Float[Array, "rows n"] | None = None  # `C⁻¹ (labels - B F)`, for coupled noise.
 

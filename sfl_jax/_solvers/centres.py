@@ -5,6 +5,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from .._kernels import Points
+from .._numerics.wide_trees import first_largest
 
 _CANDIDATES_PER_CENTRE = 16
 _LEAST_CANDIDATES = 4096
@@ -27,8 +28,8 @@ def farthest_points(points: Points, used: Bool[Array, " points"], count: int) ->
     def pick(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         index, distances = state
         distances = jnp.minimum(distances, jnp.sum((z - z[:, index, None]) ** 2, axis=0))
-        return (jnp.argmax(distances), distances), index
+        return (first_largest(distances), distances), index
 
-    first = jnp.argmax(jnp.where(used, jnp.sum(z**2, axis=0), -1))
+    first = first_largest(jnp.where(used, jnp.sum(z**2, axis=0), -1))
     unvisited = jnp.where(used, jnp.inf, -1).astype(z.dtype)
     return points[lax.scan(pick, (first, unvisited), length=min(count, len(points)))[1]]

@@ -1,5 +1,7 @@
 """The solver that forms the whole Gram matrix."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,14 +9,43 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter, Tikhonov
-from .._kernels import AbstractKernel, as_matrix
-from .._numerics.linalg import PositiveDefinite, Stack
-from .base import AbstractSolver, AbstractSystem, Expansion, Solution, gaussian_score, gcv_score
+from .._kernels import AbstractKernel, Normals, Points, as_matrix
+from .._numerics.linalg import (
+    PositiveDefinite,
+    Stack,
+    add_diagonal,
+    cholesky,
+    rounding_ridge,
+    solve_lower,
+)
+from .._numerics.trees import replace
+from .base import (
+    AbstractPosterior,
+    AbstractSolver,
+    AbstractSystem,
+    Expansion,
+    Solution,
+    gaussian_score,
+    gcv_score,
+)
+from .centres import farthest_points
 from .covariance import Whitener
+from .low_rank import Basis
+from .penalty import Penalty, PenaltyExpansion
+from .prior import column_squares, prior_variance, with_unresolved_draw
 from .problem import LinearProblem
-from .spectral import Eigensystem, apply_filter
+from .spectral import Eigensystem, apply_filter, ridged
 
 _TILE_ROWS = 128
+# A draw from the prior is exact at this many nodes, and has the right covariance elsewhere.
+_PRIOR_CENTRES = 256
+
+
+def _forced(problem: LinearProblem, gram: Array, coupled: bool) -> Array:
+    """`B K`, as `(rows, n, points, n)` if coupled and otherwise as `(rows, groups, points)`."""
+    if coupled:
+        return problem.forcing @ as_matrix(gram, problem.labels.shape[1])
+    return problem.forcing @ (jnp.moveaxis(gram, 0, 1) if gram.ndim == 3 else gram[:, None])
 
 
 def gram_matrix(problem: LinearProblem, kernel: AbstractKernel, coupled: bool) -> Stack:
@@ -23,11 +54,9 @@ def gram_matrix(problem: LinearProblem, kernel: AbstractKernel, coupled: bool) -
 
     def tile_rows(tile: LinearProblem) -> Array:
         own = tile.forcing.blocks(height)[0]
-        gram = kernel.gram(problem.nodes, tile.nodes[: own.shape[1]])
+        forced = _forced(problem, kernel.gram(problem.nodes, tile.nodes[: own.shape[1]]), coupled)
         if coupled:
-            forced = problem.forcing @ as_matrix(gram, problem.labels.shape[1])
             return jnp.einsum("hs,lisj->hjli", own, forced)[None]
-        forced = problem.forcing @ (jnp.moveaxis(gram, 0, 1) if gram.ndim == 3 else gram[:, None])
         return jnp.einsum("hs,lgs->ghl", own, forced)
 
     rows = jnp.moveaxis(lax.map(jax.checkpoint(tile_rows), problem.split(height)), 0, 1)
@@ -35,7 +64,7 @@ def gram_matrix(problem: LinearProblem, kernel: AbstractKernel, coupled: bool) -
     return rows.reshape(-1, size, size)
 
 
-class ExactPosterior(eqx.Module):
+class ExactPosterior(AbstractPosterior):
     """The problem, from which variances are computed on demand: its factor would be large.
 
     The labels' covariance counts `noise_scale` times.
@@ -44,12 +73,60 @@ class ExactPosterior(eqx.Module):
     problem: LinearProblem
     noise_scale: Float[Array, ""]
 
+    def _factorised(
+        self, kernel: AbstractKernel
+    ) -> tuple["ExactSystem", Whitener, PositiveDefinite]:
+        system = Exact().assemble(self.problem, kernel)
+        whiten, matrix = system.whitened()
+        return system, whiten, ridged(matrix, self.noise_scale / self.problem.count)[0]
+
+    def variance(self, mean: Expansion, points: Points) -> Float[Array, "points n"]:
+        system, whiten, matrix = self._factorised(mean.kernel)
+        columns = solve_lower(cholesky(matrix.matrix), system.sections(whiten, points))
+        explained = column_squares(columns, points) / self.problem.count
+        return jnp.maximum(prior_variance(mean.kernel, points) - explained, 0)
+
+    def sample(self, mean: Expansion, normals: Normals) -> Expansion:
+        """Matheron's rule: a draw from the prior, plus the solution for what that leaves over."""
+        problem = self.problem
+        system, whiten, matrix = self._factorised(mean.kernel)
+        centres = farthest_points(problem.nodes, problem.used, _PRIOR_CENTRES)
+        basis = Basis.of(mean.kernel, centres, coupled=True)
+        resolved = basis.expansion(normals(basis.weight_count()))
+        prior = with_unresolved_draw(resolved, basis.transform, normals)
+        left_over = system.whitened_labels(whiten, less=prior)
+        noise = jnp.sqrt(self.noise_scale) * normals(*left_over.shape)
+        update = system.expansion(whiten, matrix.solve(left_over + noise))
+        return replace(update, added=(*update.added, prior))
+
+
+class _PenaltyRows(NamedTuple):
+    """A penalty, and the prior covariance of its rows with the labels and with themselves."""
+
+    penalty: Penalty
+    with_labels: Float[Array, "1 size rows"]
+    own: Float[Array, "1 rows rows"]
+
+    @classmethod
+    def of(cls, penalty: Penalty, problem: LinearProblem, kernel: AbstractKernel) -> "_PenaltyRows":
+        forced = problem.forcing @ jnp.moveaxis(penalty.sections(kernel, problem.nodes), 0, 2)
+        rows = forced.shape[-1]
+        own = penalty.design(lambda weights: PenaltyExpansion(kernel, penalty, weights), rows)
+        return cls(penalty, forced.reshape(1, -1, rows), own[None])
+
+    @property
+    def labels(self) -> Float[Array, "1 rows 1"]:
+        return self.penalty.labels()[None, :, None]
+
 
 class ExactSystem(AbstractSystem):
+    """Whitened arrays have the rows of the data, and then those of any penalty."""
+
     problem: LinearProblem
     kernel: AbstractKernel
     gram: Stack
     coupled: bool = eqx.field(static=True)
+    extra: _PenaltyRows | None = None
 
     @property
     def labels(self) -> Float[Array, "groups size shared"]:
@@ -57,7 +134,50 @@ class ExactSystem(AbstractSystem):
 
     def whitened(self) -> tuple[Whitener, Stack]:
         whiten = self.problem.whitener(self.coupled)
-        return whiten, whiten(whiten(self.gram).mT) / self.problem.count
+        matrix = whiten(whiten(self.gram).mT)
+        if self.extra is not None:
+            border = whiten(self.extra.with_labels)
+            matrix = jnp.block([[matrix, border], [border.mT, self.extra.own]])
+        return whiten, matrix / self.problem.count
+
+    def whitened_labels(self, whiten: Whitener, less: Expansion | None = None) -> Array:
+        """Optionally after taking away what a field explains."""
+        problem = self.problem
+        if less is not None:
+            problem = replace(
+                problem, labels=problem.labels - problem.forcing @ less(problem.nodes)
+            )
+        labels = whiten(problem.stacked_labels(len(self.gram), self.coupled))
+        if self.extra is None:
+            return labels
+        more = self.extra.labels if less is None else -self.extra.penalty.residuals(less)
+        return jnp.concatenate([labels, more.reshape(1, -1, 1)], axis=1)
+
+    def sections(self, whiten: Whitener, points: Points) -> Float[Array, "groups size columns"]:
+        """The prior covariance of the whitened rows with the field at `points`."""
+        forced = _forced(self.problem, self.kernel.gram(self.problem.nodes, points), self.coupled)
+        columns = (
+            forced.reshape(1, self.gram.shape[1], -1) if self.coupled else forced.swapaxes(0, 1)
+        )
+        if self.extra is None:
+            return whiten(columns)
+        more = self.extra.penalty.sections(self.kernel, points)
+        return jnp.concatenate([whiten(columns), more.reshape(1, len(more), -1)], axis=1)
+
+    def expansion(self, whiten: Whitener, filtered: Array) -> Expansion:
+        problem, size = self.problem, self.gram.shape[1]
+        row_weights = whiten.transposed(filtered[:, :size]) / problem.count
+        by_row = row_weights.reshape(len(row_weights), len(problem.labels), -1).swapaxes(0, 1)
+        at_nodes = problem.forcing.transposed_times(by_row).swapaxes(0, 1)
+        if self.kernel.kind(problem.nodes) == "matrix":
+            at_nodes = at_nodes.reshape(1, -1, 1)
+        elif self.coupled:  # The kernel did not couple the outputs, so each gets its group back.
+            at_nodes = at_nodes.swapaxes(0, 2)
+        added = ()
+        if self.extra is not None:
+            weights = filtered[0, size:, 0] / problem.count
+            added = (PenaltyExpansion(self.kernel, self.extra.penalty, weights),)
+        return Expansion(self.kernel, problem.nodes, at_nodes, False, added)
 
     def eigensystem(self) -> Eigensystem:
         return Eigensystem.of(self.whitened()[1])
@@ -69,34 +189,32 @@ class ExactSystem(AbstractSystem):
         with_gcv: bool = False,
         with_duals: bool = False,
     ) -> Solution:
-        problem = self.problem
+        problem, size = self.problem, self.gram.shape[1]
         whiten, matrix = self.whitened()
-        labels = whiten(self.labels)
+        labels = self.whitened_labels(whiten)
         filtered, freedom = apply_filter(filter, matrix, labels, eigensystem, with_gcv)
-        row_weights = whiten.transposed(filtered) / problem.count
-        groups, _, shared = row_weights.shape
-        by_row = row_weights.reshape(groups, len(problem.labels), -1).swapaxes(0, 1)
-        at_nodes = problem.forcing.transposed_times(by_row).swapaxes(0, 1)
-        if self.kernel.kind(problem.nodes) == "matrix":
-            at_nodes = at_nodes.reshape(1, -1, 1)
-        elif self.coupled:  # Only the noise coupled the outputs, so each gets its group back.
-            at_nodes = at_nodes.swapaxes(0, 2)
         gcv = posterior = duals = None
-        residuals = labels - matrix @ filtered
+        residuals = (labels - matrix @ filtered)[:, :size]
         if with_duals:
             duals = whiten.transposed(residuals).reshape(problem.labels.shape)
         if with_gcv and freedom is not None:
-            gcv = gcv_score(problem, jnp.sum(residuals**2), freedom * shared)
+            if self.extra is not None:  # Only the data's rows count.
+                smoothed, _ = apply_filter(filter, matrix, matrix[..., size:], eigensystem)
+                freedom -= jnp.trace(smoothed[0, size:])
+            gcv = gcv_score(problem, jnp.sum(residuals**2), freedom * labels.shape[2])
         if isinstance(filter, Tikhonov):
             posterior = ExactPosterior(problem, filter.lam * problem.count)
-        return Solution(
-            Expansion(self.kernel, problem.nodes, at_nodes, False), posterior, gcv, duals
-        )
+        return Solution(self.expansion(whiten, filtered), posterior, gcv, duals)
 
     def neg_log_evidence(self) -> Float[Array, ""]:
-        noise, labels = self.problem.noise(self.coupled), self.labels
+        noise, labels, gram = self.problem.noise(self.coupled), self.labels, self.gram
         assert noise is not None
-        system = PositiveDefinite.factorise(noise.added_to(self.gram))
+        if self.extra is not None:  # Condition the prior on the penalty's rows.
+            factor = cholesky(ridged(self.extra.own, 1.0)[0].matrix)
+            link = solve_lower(factor, self.extra.with_labels.mT)
+            labels = labels - link.mT @ solve_lower(factor, self.extra.labels)
+            gram = add_diagonal(gram - link.mT @ link, rounding_ridge(gram))
+        system = PositiveDefinite.factorise(noise.added_to(gram))
         squares = jnp.sum(labels * system.solve(labels))
         return gaussian_score(self.problem, squares, labels.shape[2] * system.log_determinant())
 
@@ -107,4 +225,6 @@ class Exact(AbstractSolver):
     def assemble(self, problem: LinearProblem, kernel: AbstractKernel) -> ExactSystem:
         problem = problem.padded(min(len(problem.labels), _TILE_ROWS))
         coupled = problem.is_coupled or kernel.kind(problem.nodes) == "matrix"
-        return ExactSystem(problem, kernel, gram_matrix(problem, kernel, coupled), coupled)
+        penalty = problem.placed_penalty()
+        extra = None if penalty is None else _PenaltyRows.of(penalty, problem, kernel)
+        return ExactSystem(problem, kernel, gram_matrix(problem, kernel, coupled), coupled, extra)

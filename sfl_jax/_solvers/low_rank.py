@@ -10,12 +10,29 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter, Tikhonov
-from .._kernels import AbstractKernel, Points
-from .._numerics.linalg import Stack, add_diagonal, inverse_cholesky, rounding_ridge
-from .._numerics.trees import fixed, precise, require_count
-from .base import AbstractSolver, AbstractSystem, Expansion, Solution, gaussian_score, gcv_score
+from .._kernels import AbstractKernel, Normals, Points
+from .._numerics.linalg import (
+    Stack,
+    add_diagonal,
+    cholesky,
+    inverse_cholesky,
+    rounding_ridge,
+    solve_lower,
+)
+from .._numerics.trees import fixed, precise, replace, require_count
+from .base import (
+    AbstractPosterior,
+    AbstractSolver,
+    AbstractSystem,
+    Expansion,
+    Solution,
+    gaussian_score,
+    gcv_score,
+)
 from .centres import farthest_points
 from .covariance import Whitener
+from .penalty import Penalty
+from .prior import column_squares, prior_variance, with_unresolved_draw
 from .problem import SEGMENT_ROWS, LinearProblem
 from .spectral import Eigensystem, apply_filter, ridged
 
@@ -68,23 +85,51 @@ class Basis(eqx.Module):
         whiten = problem.whitener(self.coupled)
         return WhitenedRows(whiten(design), whiten(labels), whiten)
 
+    def weight_count(self) -> int:
+        return jax.eval_shape(lambda: self.design(self.centres[:1])).shape[-1]
+
+    def penalised(self, penalty: Penalty) -> WhitenedRows:
+        design = penalty.design(self.expansion, 1, self.weight_count(), 1)[None, :, 0, :, 0]
+        return WhitenedRows(design, penalty.labels()[None, :, None], Whitener(None, None))
+
     def expansion(self, weights: Weights) -> Expansion:
         if self.coupled:
             weights = weights.reshape(-1, self.transform.shape[-1], 1)
         return Expansion(self.kernel, self.centres, self.transform @ weights, True)
 
 
-class LowRankPosterior(eqx.Module):
+class LowRankPosterior(AbstractPosterior):
     """The precision of the weights of the `Basis` that the field's kernel and centres give."""
 
     precision: Stack
     coupled: bool = eqx.field(static=True)
+
+    def _factor(self) -> Stack:
+        # Storing the precision may have rounded it.
+        return cholesky(add_diagonal(self.precision, rounding_ridge(self.precision)))
+
+    def variance(self, mean: Expansion, points: Points) -> Float[Array, "points n"]:
+        design = Basis.of(mean.kernel, mean.centres, self.coupled).design(points).mT
+        columns = jnp.broadcast_to(design, (len(self.precision), *design.shape[1:]))
+        variance = column_squares(solve_lower(self._factor(), columns), points)
+        if mean.kernel.is_finite(points.x.shape[1], points.u.shape[1]):
+            return jnp.broadcast_to(variance, points.x.shape)
+        unresolved = prior_variance(mean.kernel, points) - column_squares(design, points)
+        return variance + jnp.maximum(unresolved, 0)
+
+    def sample(self, mean: Expansion, normals: Normals) -> Expansion:
+        basis = Basis.of(mean.kernel, mean.centres, self.coupled)
+        noise = normals(*mean.coefficients.shape).reshape(*self.precision.shape[:2], -1)
+        change = basis.expansion(solve_lower(self._factor(), noise, transpose=True))
+        drawn = replace(mean, coefficients=mean.coefficients + change.coefficients)
+        return with_unresolved_draw(drawn, basis.transform, normals)
 
 
 class LowRankSystem(AbstractSystem):
     problem: LinearProblem
     basis: Basis
     rows: WhitenedRows | None  # Kept only if they fit in one segment.
+    penalty: WhitenedRows | None  # Included in `normal` and `projected`.
     normal: Stack
     projected: Weights
     noise_log_determinant: Float[Array, ""]
@@ -93,6 +138,10 @@ class LowRankSystem(AbstractSystem):
         self.problem, self.basis = problem, basis
         self.rows = basis.whitened(problem) if len(problem.labels) <= SEGMENT_ROWS else None
         sums = _over_segments(problem, basis, self.rows, _normal_equations, add=True)
+        penalty = problem.placed_penalty()
+        self.penalty = None if penalty is None else basis.penalised(penalty)
+        if self.penalty is not None:
+            sums = jax.tree.map(jnp.add, sums, _normal_equations(self.penalty))
         self.normal, self.projected, self.noise_log_determinant = sums
 
     def eigensystem(self) -> Eigensystem:
@@ -125,6 +174,11 @@ class LowRankSystem(AbstractSystem):
         weights, freedom = apply_filter(filter, matrix, rhs, eigensystem, with_gcv)
         gcv = posterior = None
         if with_gcv and freedom is not None:
+            if self.penalty is not None:  # Only the data's rows count.
+                columns = self.penalty.design.mT
+                freedom -= (
+                    jnp.vdot(columns, apply_filter(filter, matrix, columns, eigensystem)[0]) / count
+                )
             gcv = gcv_score(self.problem, self.squared_residual(weights), freedom * rhs.shape[2])
         if isinstance(filter, Tikhonov):
             precision = ridged(matrix, filter.lam)[0].matrix / filter.lam
@@ -137,6 +191,13 @@ class LowRankSystem(AbstractSystem):
         weights = system.solve(self.projected)
         squares = self.squared_residual(weights) + jnp.sum(weights**2)
         log_determinant = system.log_determinant() + self.noise_log_determinant
+        if self.penalty is not None:  # The evidence of the labels, given the penalty's rows.
+            normal, projected, _ = _normal_equations(self.penalty)
+            alone, _ = ridged(normal, 1.0)
+            nearest = alone.solve(projected)
+            squares += jnp.sum(self.penalty.residuals(weights) ** 2)
+            squares -= jnp.sum(self.penalty.residuals(nearest) ** 2) + jnp.sum(nearest**2)
+            log_determinant -= alone.log_determinant()
         return gaussian_score(self.problem, squares, weights.shape[2] * log_determinant)
 
 

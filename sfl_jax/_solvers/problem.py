@@ -8,8 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from .._kernels import Points
 from .._numerics.band import Band, block_rows, pad_axis
+from .._numerics.trees import replace
 from .._windows import Windows
 from .covariance import Covariance, Whitener
+from .penalty import Penalty
 
 # Streaming solvers take this many rows at a time, and whiten each such segment on its own.
 SEGMENT_ROWS = 4096
@@ -19,7 +21,7 @@ class LinearProblem(eqx.Module):
     """`labels = forcing @ F(nodes) + noise`: what every estimator reduces to.
 
     Rows that are not `valid` are zero, with unit variance. Without a covariance, every row has
-    unit variance.
+    unit variance. A `penalty` adds rows of its own, which count as part of the prior.
     """
 
     nodes: Points
@@ -28,6 +30,7 @@ class LinearProblem(eqx.Module):
     labels: Float[Array, "rows n"]
     valid: Bool[Array, " rows"]
     covariance: Covariance | None
+    penalty: Penalty | None = None
 
     @classmethod
     def from_windows(
@@ -66,8 +69,16 @@ class LinearProblem(eqx.Module):
 
     @property
     def is_coupled(self) -> bool:
-        """Whether the noise ties the outputs together."""
-        return self.covariance is not None and self.covariance.variance.shape[2] > 1
+        """Whether the noise or a penalty ties the outputs together."""
+        by_noise = self.covariance is not None and self.covariance.variance.shape[2] > 1
+        return by_noise or self.penalty is not None
+
+    def placed_penalty(self) -> Penalty | None:
+        """With its points, and weighted against the sum over the rows rather than their mean."""
+        if self.penalty is None:
+            return None
+        penalty = self.penalty.placed(self.nodes, self.used)
+        return replace(penalty, log_weight=penalty.log_weight + jnp.log(self.count))
 
     def padded(self, multiple: int) -> "LinearProblem":
         extra = -len(self.labels) % multiple
@@ -87,10 +98,11 @@ class LinearProblem(eqx.Module):
             pad_axis(self.used, more_nodes),
             *pad((self.forcing, self.labels, self.valid)),
             covariance,
+            self.penalty,
         )
 
     def split(self, height: int) -> "LinearProblem":
-        """A stack of problems of `height` rows each, with the noise between them left out."""
+        """A stack of problems of `height` rows each, without a penalty or noise between them."""
         whole = self.padded(height)
         pieces, stride = len(whole.labels) // height, self.forcing.stride
         span = stride * (height + self.forcing.block)

@@ -1,0 +1,155 @@
+"""Imposing a law on a field that was learned without it."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from .._filters import AbstractFilter, Tikhonov
+from .._kernels import AbstractConstrained, AbstractKernel, Points, Scales, check_laws
+from .._kernels.stationary import squared_distances
+from .._models import Field
+from .._numerics.band import Band, pad_axis
+from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
+from .._numerics.trees import as_dtype, compiled, replace
+from .._numerics.wide_trees import first_largest, with_remainder
+from .._solvers import AbstractSolver, AbstractSystem, Covariance, Expansion, LinearProblem, LowRank
+from .._solvers.penalty import check_channels, given_points
+from .linear import expect
+
+_POINTS = 1024
+_MOST_NEIGHBOURS = 8
+_RANK = 128
+
+
+def project(
+    field: Field,
+    kernel: AbstractKernel,
+    filter: AbstractFilter | None = None,
+    *,
+    points: ArrayLike | None = None,
+    inputs: ArrayLike | None = None,
+    solver: AbstractSolver | None = None,
+) -> Field:
+    """The field of `kernel` that is nearest to `field`, with each output relative to its size.
+
+    The result obeys the kernel's law exactly, `known` part included, and has no posterior. It is
+    sure to be no worse only if the truth obeys the law too, and only at the points. A failure
+    raises, or sets `ok` under `jit`.
+
+    Args:
+        field: From `solve` or `fit`.
+        kernel: Used as it is, except that a physics kernel which was given no `kernel=` is sized
+            to the field.
+        filter: By default, `Tikhonov` with the best cross-validation score.
+        points: The states at which the fields are to agree. By default, the field's centres and
+            points between neighbouring ones.
+        inputs: The inputs at those states.
+        solver: `LowRank(128)` by default.
+    """
+    expect(field, Field, "field", "a model from `sfl.solve` or `sfl.fit`")
+    expect(kernel, AbstractKernel, "kernel", "a kernel such as `sfl.DivergenceFree()`")
+    expect(filter, AbstractFilter | None, "filter", "a filter such as `sfl.Tikhonov(1e-6)`")
+    expect(solver, AbstractSolver | None, "solver", "`sfl.Exact()` or `sfl.LowRank(rank)`")
+    if points is None and inputs is not None:
+        raise ValueError("`inputs` are the inputs at `points`: pass those too.")
+    places = None if points is None else given_points(points, inputs)
+    if places is not None:
+        check_channels(places, len(field.state_names), len(field.input_names))
+    check_laws(kernel, field.expansion.centres if places is None else places)
+    projected = _project(field, kernel, filter, places, solver or LowRank(_RANK))
+    raise_on_failure(projected.status)
+    return projected
+
+
+@compiled
+def _project(
+    field: Field,
+    kernel: AbstractKernel,
+    filter: AbstractFilter | None,
+    points: Points | None,
+    solver: AbstractSolver,
+) -> Field:
+    arguments = field, kernel, filter, points, solver
+    if field.is_narrow:
+        expansion, remainder = with_remainder(_nearest, *arguments)
+    else:
+        field = field.widened()
+        expansion, remainder = _nearest(*arguments), None
+    finite = jnp.isfinite(expansion.coefficients).all()
+    return replace(
+        field,
+        expansion=expansion,
+        remainder=remainder,
+        status=first_failure(field.status, failure_unless(finite, Status.FACTORISATION_FAILED)),
+        recipe=replace(field.recipe, solver=solver),
+        **dict.fromkeys(("known", "baseline", "positivity", "posterior", "report")),
+    )
+
+
+@compiled
+def _nearest(
+    field: Field,
+    kernel: AbstractKernel,
+    filter: AbstractFilter | None,
+    points: Points | None,
+    solver: AbstractSolver,
+) -> Expansion:
+    field = field.widened()
+    points = _spread_over(field.expansion.centres) if points is None else points
+    points = as_dtype(points, field.scale.dtype)
+    rates = field.rates(points)
+    sizes = _or_one(jnp.mean(rates**2, axis=0)) ** 0.5
+    if isinstance(kernel, AbstractConstrained) and not kernel.is_sized:
+        z = points.joined
+        scales = Scales(z.mean(axis=0), _or_one(z.var(axis=0)) ** 0.5, sizes, points)  # pyright: ignore[reportArgumentType]
+        kernel = kernel.scaled_to(scales)
+    kernel, filter = as_dtype((kernel, filter), rates.dtype)
+    kernel.check_outputs(points)
+    system = solver.assemble(_pointwise_problem(points, rates, sizes), kernel)
+    return system.solve(filter or _cross_validated(lax.stop_gradient(system))).expansion
+
+
+def _or_one(values: Array) -> Array:
+    return jnp.where(values > 0, values, 1)
+
+
+def _spread_over(centres: Points) -> Points:
+    """Enough points where the data were, that a fit cannot swing between them."""
+    centres = centres[:: -(-len(centres) // _POINTS)]
+    neighbours = min(_POINTS // len(centres), len(centres), _MOST_NEIGHBOURS)
+    z = lax.stop_gradient(centres.joined)
+    z = z / _or_one(z.var(axis=0)) ** 0.5
+    _, nearest = lax.top_k(-squared_distances(z, z), neighbours)  # The first is the point itself.
+
+    def towards_neighbours(values: Array) -> Array:
+        between = values[:, None] + (values[nearest] - values[:, None]) / 3
+        return between.reshape(nearest.size, values.shape[1])
+
+    return jax.tree.map(towards_neighbours, centres)
+
+
+def _pointwise_problem(points: Points, values: Array, sizes: Array) -> LinearProblem:
+    """`values = F(points) + noise` of these sizes."""
+    rows = len(values)
+    identity = Band(jnp.ones_like(values[:, :1]), jnp.zeros((rows, 1), int), stride=1, reach=0)
+    unshared = replace(identity, values=jnp.zeros((rows, 1, len(sizes), 1, 1), values.dtype))
+    valid = jnp.ones(rows, bool)
+    return LinearProblem(
+        nodes=jax.tree.map(lambda z: pad_axis(z, identity.block, mode="edge"), points),
+        used=pad_axis(valid, identity.block),
+        forcing=identity,
+        labels=values,
+        valid=valid,
+        covariance=Covariance(unshared, jnp.broadcast_to(sizes**2, values.shape)[..., None]),
+    ).padded(identity.block)
+
+
+def _cross_validated(system: AbstractSystem) -> Tikhonov:
+    eigensystem = system.eigensystem()
+    largest = eigensystem.values.max()
+    lams = largest * jnp.geomspace(
+        100 * jnp.finfo(largest.dtype).eps, 0.01, 24, dtype=largest.dtype
+    )
+    scores = lax.map(lambda lam: system.solve(Tikhonov(lam), eigensystem, with_gcv=True).gcv, lams)
+    return Tikhonov(lams[first_largest(-scores)])

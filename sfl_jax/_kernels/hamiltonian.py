@@ -1,0 +1,233 @@
+"""Fields that store, exchange and dissipate an energy."""
+
+from collections.abc import Callable
+from typing import Any, Self, cast
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from .._numerics.band import pad_axis
+from .._numerics.trees import as_module, compiled, fixed, floating, is_traced, precise, replace
+from .arrays import Features, Points, Scales
+from .base import AbstractKernel, Sum
+from .constrained import AbstractConstrained, kernel_or_default
+from .gradients import Coupling, Gradients
+from .parts import Silent, map_parts, walk
+from .structure import ControlAffine
+
+Matrix = Float[Array, "n n"]
+MatrixField = Callable[[Float[Array, " n"]], Any]
+
+# Relative to the entries; float32 data must pass.
+_TOLERANCE = 1e-5
+# A learned R starts at this share of J: light damping.
+_FIRST_DAMPING = 0.03
+# A linear oscillator moves the same however its damping is split between position and momentum.
+# Friction acts on momenta, so positions start with this much less.
+_POSITION_SHARE = 1e-3
+
+
+class _Constant(eqx.Module):
+    matrix: Matrix = fixed()
+
+    def __call__(self, x: Array) -> Matrix:
+        return self.matrix
+
+
+class _LearnedDamping(eqx.Module):
+    """`R = U D Uᵀ` with `U` unit upper triangular, which is positive definite for any leaves."""
+
+    log_diagonal: Float[Array, "*n"]
+    shear: Float[Array, " pairs"]
+    units: Float[Array, "*n"] = fixed()  # Of the root of each diagonal entry.
+
+    @classmethod
+    def suited_to(cls, exchange: Float[Array, "points n n"], spread: Array) -> "_LearnedDamping":
+        """For these values of `J`, on states of this spread."""
+        rates = jnp.sqrt(jnp.mean(exchange**2, axis=0) @ spread**-2) / spread
+        typical = jnp.where(rates.max() > 0, rates.max(), jnp.mean(spread**-2))
+        units = jnp.sqrt(jnp.where(rates > 0, rates, typical)) * spread
+        is_position = jnp.all(exchange >= 0, axis=(0, 2)) & (rates > 0)
+        shares = _FIRST_DAMPING * jnp.where(is_position, _POSITION_SHARE, 1)
+        pairs = len(spread) * (len(spread) - 1) // 2
+        return cls(jnp.log(shares).astype(units.dtype), jnp.zeros(pairs, units.dtype), units)
+
+    @property
+    @precise
+    def matrix(self) -> Array:
+        deviations = jnp.exp(self.log_diagonal / 2)
+        if not deviations.ndim:  # The number of states is not known yet.
+            return (self.units * deviations) ** 2
+        states = len(deviations)
+        upper = jnp.eye(states, dtype=deviations.dtype).at[np.triu_indices(states, 1)]
+        # Scaling the rows keeps a row that is nearly undamped nearly zero.
+        root = (self.units * deviations)[:, None] * upper.set(self.shear)
+        return root @ root.T
+
+    def __call__(self, x: Array) -> Matrix:
+        matrix = self.matrix
+        return matrix if matrix.ndim else matrix * jnp.eye(len(x), dtype=x.dtype)
+
+
+_suited_damping = compiled(_LearnedDamping.suited_to)
+
+
+@compiled
+def _on_points(matrix: MatrixField, name: str, xs: Float[Array, "points n"]) -> Array:
+    values = jax.vmap(lambda x: jnp.asarray(matrix(x), xs.dtype))(xs)
+    states = xs.shape[1]
+    if values.shape[1:] != (states, states):
+        raise ValueError(
+            f"`{name}` must have shape ({states}, {states}) for data with {states} states, but "
+            f"it has shape {values.shape[1:]}."
+        )
+    return values
+
+
+class _Structure(eqx.Module):
+    """`J - R`."""
+
+    J: MatrixField
+    R: MatrixField
+
+    def __call__(self, points: Points) -> Coupling:
+        is_constant = all(isinstance(m, _Constant | _LearnedDamping) for m in (self.J, self.R))
+        xs = points.x[:1] if is_constant else points.x
+        matrices = _on_points(self.J, "J", xs) - _on_points(self.R, "R", xs)
+        return jnp.moveaxis(matrices, 2, 0)[:, None]
+
+
+def _require_skew(matrices: Any) -> None:
+    matrices = np.asarray(matrices, float)
+    sizes = np.abs(matrices).reshape(-1, *matrices.shape[-2:]).max(axis=0)
+    if not np.all(np.abs(matrices + matrices.mT) <= _TOLERANCE * sizes + 1e-12 * sizes.max()):
+        raise ValueError(
+            "`J` must be finite and skew-symmetric, J = -Jᵀ, such as [[0, 1], [-1, 0]]. Put "
+            "damping in `R`."
+        )
+
+
+def _require_semidefinite(matrices: Any) -> None:
+    matrices = np.asarray(matrices, float)
+    roots = np.sqrt(np.abs(np.diagonal(matrices, axis1=-2, axis2=-1)))
+    # With a unit diagonal, the test does not depend on the states' units.
+    roots = np.maximum(roots, 1e-5 * roots.max() + 1e-100)
+    scaled = matrices / roots[..., None] / roots[..., None, :]
+    is_symmetric = np.all(np.abs(scaled - scaled.mT) <= _TOLERANCE)
+    if not is_symmetric or np.linalg.eigvalsh(scaled).min() < -_TOLERANCE:
+        raise ValueError(
+            "`R` must be finite, symmetric and positive semidefinite, or it would create energy. "
+            "The field is (J - R) ∇H, so damping has a positive sign. Omit `R` to learn it."
+        )
+
+
+def _as_matrix_field(value: Any, name: str, check: Callable[[Any], None]) -> MatrixField:
+    if callable(value):
+        return as_module(value)
+    matrix = floating(value)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(
+            f"`{name}` must be a square matrix or a function `{name}(x)` that gives one; got "
+            f"shape {matrix.shape}."
+        )
+    if not is_traced(matrix):
+        check(matrix)
+    return _Constant(matrix)
+
+
+class PortHamiltonian(AbstractConstrained):
+    """`F = (J - R) ∇H + g(x) u`, so that `dH/dt = -∇Hᵀ R ∇H + ∇Hᵀ g u`. `model.energy` is `H`.
+
+    Args:
+        J: A skew-symmetric matrix, or a function `J(x)` that gives one.
+        R: A positive semidefinite matrix, or a function `R(x)`; zeros conserve the energy. If
+            omitted, it is a constant matrix that is learned as a length scale is: by `fit`, or
+            by your own descent on `neg_log_evidence`. `solve` alone leaves it at its start.
+        kernel: The prior of `H`; `RBF()` by default.
+        gain: With inputs, the kernel of each column of `g`; `RBF()` by default.
+    """
+
+    def __init__(
+        self,
+        J: ArrayLike | MatrixField,
+        R: ArrayLike | MatrixField | None = None,
+        kernel: AbstractKernel | None = None,
+        *,
+        gain: AbstractKernel | None = None,
+    ):
+        exchange = _as_matrix_field(J, "J", _require_skew)
+        if R is not None:
+            damping = _as_matrix_field(R, "R", _require_semidefinite)
+        elif isinstance(exchange, _Constant):
+            matrix = exchange.matrix
+            damping = _suited_damping(matrix[None], np.ones(len(matrix), matrix.dtype))
+        else:
+            damping = _LearnedDamping(*map(floating, (np.log(_FIRST_DAMPING), np.zeros(0), 1.0)))
+        drift = Gradients(kernel_or_default(kernel, "kernel"), _Structure(exchange, damping))
+        super().__init__(drift, kernel_or_default(gain, "gain"), kernel is not None)
+
+    @property
+    def _structure(self) -> _Structure:
+        return cast(_Structure, cast(Gradients, self.drift).coupling)
+
+    @property
+    def J(self) -> Any:
+        """The matrix, or the function that was given."""
+        return _readable(self._structure.J)
+
+    @property
+    def R(self) -> Any:
+        """The matrix, whether given or learned, or the function that was given."""
+        return _readable(self._structure.R)
+
+    def check_law(self, points: Points) -> None:
+        for name, check in (("J", _require_skew), ("R", _require_semidefinite)):
+            if callable(matrix := getattr(self, name)):
+                values = _on_points(matrix, name, points.x[:: len(points) // 256 + 1])
+                if not is_traced(values):
+                    check(values)
+
+    def scaled_to(self, scales: Scales) -> Self:
+        kernel, structure = self, self._structure
+        if isinstance(structure.R, _LearnedDamping):
+            exchange = _on_points(structure.J, "J", scales.sample.x)
+            damping = _suited_damping(exchange, scales.spread[: scales.states])
+            drift = replace(self.drift, coupling=_Structure(structure.J, damping))
+            kernel = replace(self, drift=drift)
+        return AbstractConstrained.scaled_to(kernel, scales)
+
+
+def _readable(matrix: MatrixField) -> Any:
+    return matrix.matrix if isinstance(matrix, _Constant | _LearnedDamping) else matrix
+
+
+class _Energy(AbstractKernel):
+    """Stands in for `drift`, and gives the same weights' potential as the first output."""
+
+    drift: Gradients
+
+    def gram(self, a: Points, b: Points) -> Array:
+        return pad_axis(self.drift.potential_gram(a, b).swapaxes(0, 1), a.x.shape[1] - 1, axis=1)
+
+    def features(self, points: Points, centres: Points) -> Features:
+        values, inner, _ = self.drift.kernel.features(points, centres)
+        return Features(pad_axis(values, points.x.shape[1] - 1, axis=2), inner)
+
+
+def energy_kernel(kernel: AbstractKernel) -> AbstractKernel:
+    """Put in place of `kernel` in an expansion, this makes the first output the energy."""
+    if isinstance(kernel, Sum):
+        return map_parts(energy_kernel, kernel)
+    if isinstance(kernel, ControlAffine):
+        return replace(kernel, drift=energy_kernel(kernel.drift), gain=Silent(kernel.gain))
+    if isinstance(kernel, PortHamiltonian):
+        drift = _Energy(cast(Gradients, kernel.drift))
+        return replace(map_parts(Silent, kernel), drift=drift)
+    return Silent(kernel)
+
+
+def has_energy(kernel: AbstractKernel) -> bool:
+    return any(isinstance(part, _Energy) for part in walk(energy_kernel(kernel)))
