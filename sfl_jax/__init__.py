@@ -1,8 +1,12 @@
 """Learn dx/dt = f(x) + g(x)u from noisy, irregularly sampled trajectories."""
 
-from . import reference
+from . import plot, reference, theory
 from ._data import Trajectories
+from ._edges.storage import load, save
+from ._edges.tables import read_table
 from ._estimators import FilterPath, gcv, neg_log_evidence, refine, smooth, solve, solve_path
+from ._estimators.flow import Flow, solve_flow
+from ._estimators.project import project
 from ._filters import (
     AbstractFilter,
     GradientFlow,
@@ -17,16 +21,20 @@ from ._kernels import (
     RBF,
     AbstractKernel,
     ControlAffine,
+    CurlFree,
+    DivergenceFree,
+    Equivariant,
     Matern,
     Periodic,
     Points,
     Polynomial,
+    PortHamiltonian,
     Projected,
     Terms,
 )
 from ._models import Field, Report, Rollout
 from ._numerics.trees import trainable
-from ._solvers import AbstractSolver, Exact, LowRank, Noise
+from ._solvers import AbstractSolver, Exact, LowRank, Noise, Penalty
 from ._stencils import (
     BDF,
     AbstractStencil,
@@ -36,6 +44,7 @@ from ._stencils import (
     SavitzkyGolay,
 )
 from ._windows import Windows, make_windows, residual
+from ._windows.observability import observability
 
 __all__ = [
     "BDF",
@@ -48,9 +57,13 @@ __all__ = [
     "AdamsMoulton",
     "CentredAdams",
     "ControlAffine",
+    "CurlFree",
+    "DivergenceFree",
+    "Equivariant",
     "Exact",
     "Field",
     "FilterPath",
+    "Flow",
     "GradientFlow",
     "IteratedTikhonov",
     "Landweber",
@@ -58,9 +71,11 @@ __all__ = [
     "Matern",
     "Noise",
     "NuMethod",
+    "Penalty",
     "Periodic",
     "Points",
     "Polynomial",
+    "PortHamiltonian",
     "Projected",
     "Report",
     "Rollout",
@@ -72,13 +87,21 @@ __all__ = [
     "Windows",
     "fit",
     "gcv",
+    "load",
     "make_windows",
     "neg_log_evidence",
+    "observability",
+    "plot",
+    "project",
+    "read_table",
     "reference",
     "refine",
     "residual",
+    "save",
     "smooth",
     "solve",
+    "solve_flow",
     "solve_path",
+    "theory",
     "trainable",
 ]

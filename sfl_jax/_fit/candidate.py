@@ -9,10 +9,11 @@ import numpy as np
 from .._estimators.linearised import nodes_at
 from .._kernels import Points
 from .._numerics.trees import compiled, replace
+from .._solvers import Expansion
 from .._solvers.centres import farthest_points
 from .layout import Layout, adapted_layout
 from .optimise import minimise
-from .step import Estimate, Hyperparameters, Scored, scored_step
+from .step import Estimate, Hyperparameters, Scored, field_slopes, scored_step
 from .tuning import Space, noise_floor, noise_shares
 
 _OUTLIER_DEVIATIONS = 4.5
@@ -36,8 +37,26 @@ class Candidate(NamedTuple):
 
     @property
     def score(self) -> float:
+        """The negative log posterior odds, comparable between candidates on one layout."""
         value = float(self.scored.neg_log_evidence) + self.cost
-        return value if np.isfinite(value) else np.inf
+        return value - self._log_volume() if np.isfinite(value) else np.inf
+
+    def _log_volume(self) -> float:
+        """The log determinant that turns the density of the equations into that of the path.
+
+        It is constant while tuning, but without it a comparison would penalise damping.
+        """
+        windows = jax.device_get(self.layout.windows)
+        ahead = windows.b * (windows.samples > np.arange(len(windows.b))[:, None])
+        slopes = np.einsum("iw,iwab->iab", ahead, np.asarray(self.estimate.slopes)[windows.index])
+        steps = np.eye(slopes.shape[1]) - windows.steps[:, None, None] * slopes
+        return float(np.linalg.slogdet(steps)[1].sum())
+
+    @property
+    def freedom(self) -> float:
+        """How many of the weights the data determines."""
+        precision = np.asarray(self.scored.step.posterior.precision)
+        return float(np.sum(1 - np.diagonal(np.linalg.inv(precision), axis1=1, axis2=2)))
 
     @property
     def hyper(self) -> Hyperparameters:
@@ -58,17 +77,21 @@ class Candidate(NamedTuple):
 
     def evaluate(self, hyper: Hyperparameters | None = None) -> Scored:
         self.tick()
-        return scored_step(
-            self.estimate, hyper or self.hyper, self.layout.grid, self.layout.windows
-        )
+        estimate = replace(self.estimate, expansion=None)  # Unused, and its shape may differ.
+        return scored_step(estimate, hyper or self.hyper, self.layout.grid, self.layout.windows)
+
+    def at(self, states: np.ndarray, expansion: Expansion) -> "Candidate":
+        """Linearised about these states and this field."""
+        estimate = replace(self.estimate, states=states, expansion=expansion, slopes=None)
+        slopes = field_slopes(estimate, self.layout.windows)
+        return self._replace(estimate=replace(estimate, slopes=slopes))
 
     def moved(self, scored: Scored, share: float) -> "Candidate":
         """Take the new field, and `share` of the way to the new states."""
         states = np.asarray(self.estimate.states)
         move = np.asarray(scored.step.states) - states
         share = min(share, 1 / max(np.max(np.abs(move) / self.estimate.spread), 1e-30))
-        moved = self.changed(states=states + share * move, expansion=scored.step.expansion)
-        return moved._replace(scored=scored)
+        return self.at(states + share * move, scored.step.expansion)._replace(scored=scored)
 
     def settled(
         self, steps: int, after_step: Callable[["Candidate"], "Candidate"] = lambda same: same
@@ -109,7 +132,7 @@ class Candidate(NamedTuple):
             finite = np.isfinite(value) and np.isfinite(gradient).all()
             return value if finite else np.inf, (gradient + slope) * space.unit, (scored, cost)
 
-        low, high = (np.where(held, start, bound) for bound in (space.low, space.high))
+        low, high = (np.where(held, start, bound) for bound in (space.low_at(start), space.high))
         scaled = (x / space.unit for x in (start, low, high, space.longest))
         point, value, (scored, cost) = minimise(objective, *scaled, evaluations, tolerance=0.1)
         if not np.isfinite(value):
@@ -135,7 +158,7 @@ class Candidate(NamedTuple):
                 continue
             sizes = np.pad(surprise[rows, state], 1)
             # Outliers inflate the tuned noise, so they are judged against the median instead.
-            limit = _OUTLIER_DEVIATIONS * max(np.median(sizes) / 0.6745, 0.5)
+            limit = _OUTLIER_DEVIATIONS * max(np.median(sizes) / 0.6745, 0.8)
             peak = (sizes[1:-1] >= np.maximum(sizes[:-2], sizes[2:])) | (distrust[rows, state] > 0)
             suspect[rows, state] = peak & (sizes[1:-1] > limit)
         suspect &= np.abs(misses) > _LEAST_OUTLIER * self.estimate.spread
@@ -145,12 +168,12 @@ class Candidate(NamedTuple):
         """The same model on other nodes for the same samples."""
         distrust = np.zeros(layout.grid.measured.shape)
         distrust[layout.position] = np.asarray(self.estimate.distrust)[self.layout.position]
-        states = np.asarray(layout.grid.chain.xs)
-        return self._replace(layout=layout).changed(states=states, distrust=distrust)
+        moved = self._replace(layout=layout).changed(distrust=distrust)
+        return moved.at(np.asarray(layout.grid.chain.xs), self.estimate.expansion)
 
     def regridded(self) -> "Candidate":
         tolerance = max(self.noise_share / 100, noise_floor())
-        states, slopes = np.asarray(self.estimate.states), np.asarray(self.scored.slopes)
+        states, slopes = np.asarray(self.estimate.states), np.asarray(self.estimate.slopes)
         return self.on(adapted_layout(self.layout, states, slopes, tolerance))
 
     def recentred(self) -> "Candidate":

@@ -13,6 +13,9 @@ from .validation import make_pieces, rollout_error
 
 # A candidate whose squared rollout error is this many times the best one's is out.
 _ROLLOUT_RATIO = 2.0
+# Nats per output. The smooth kernel's evidence is a maximum over its hyperparameters, where the
+# sparse model's is an average.
+_TUNING_COST = 2.0
 
 
 class Choice(NamedTuple):
@@ -39,12 +42,13 @@ def best_candidate(
         candidates["sparse"] = sparse_candidate(smooth, prior)
     announce("Validating")
     pieces = make_pieces(smooth.layout)
-    if start.layout is not smooth.layout:
-        first = candidates["first pass"].on(smooth.layout)
-        candidates["first pass"] = first.changed(states=smooth.estimate.states)
+    first = candidates["first pass"].on(smooth.layout)
+    candidates["first pass"] = first.changed(distrust=smooth.estimate.distrust)
     errors = {name: rollout_error(candidate, pieces) for name, candidate in candidates.items()}
     limit = min(np.sqrt(_ROLLOUT_RATIO) * min(errors.values()), errors["first pass"])
     eligible = [name for name in candidates if errors[name] <= limit]
     # The first pass ignores the Jacobian, so its evidence is not comparable.
-    name = min(eligible, key=lambda name: (name == "first pass", candidates[name].score))
+    scores = {name: candidate.score for name, candidate in candidates.items()}
+    scores["smooth"] += _TUNING_COST * (1 + len(prior.amplitude))
+    name = min(eligible, key=lambda name: (name == "first pass", scores[name]))
     return Choice(name, candidates, errors, pieces.horizon, False)

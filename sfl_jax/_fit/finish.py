@@ -61,7 +61,7 @@ def finished_model(
     names = _state_names(data.state_names, order, len(recording.spread))
     positivity = None
     if positive_invariants is not None:
-        fastest = np.abs(np.linalg.eigvals(np.asarray(tuned.scored.slopes))).max()
+        fastest = np.abs(np.linalg.eigvals(np.asarray(tuned.estimate.slopes))).max()
         applies = np.arange(len(names)) < recording.measured
         limit = np.asarray(max(2 / recording.usual_step, 3 * fastest))
         positivity = Positivity(limit, applies, positive_invariants)  # pyright: ignore[reportArgumentType]
@@ -87,14 +87,18 @@ def _on_all_data(tuned: Candidate, recording: Recording, solver: LowRank) -> tup
     states = np.asarray(layout.grid.chain.xs)
     distrust = np.zeros_like(states)
     distrust[layout.position] = recording.spikes**2
-    current = tuned._replace(layout=layout).changed(states=states, distrust=distrust)
+    current = (
+        tuned._replace(layout=layout)
+        .changed(distrust=distrust)
+        .at(states, tuned.estimate.expansion)
+    )
     for count in range(_FULL_DATA_STEPS):
         current.tick()
         result = step(current.estimate, layout.grid, layout.windows, solver, None)
         move = (np.asarray(result.states) - current.estimate.states) / recording.spread
         # The tuned field is a better guide than one solved from states that are still rough.
         expansion = result.expansion if count else current.estimate.expansion
-        current = current.changed(states=np.asarray(result.states), expansion=expansion)
+        current = current.at(np.asarray(result.states), expansion)
         if count and np.sqrt(np.mean(move**2)) < tuned.noise_share / 10:
             break
     return current, result  # pyright: ignore[reportPossiblyUnboundVariable]

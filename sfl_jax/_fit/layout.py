@@ -14,7 +14,7 @@ from .recording import Recording, padded
 
 # Hyperparameters are tuned on at most this many nodes.
 TUNING_NODES = SEGMENT_ROWS
-_LEAST_NODES = 1024
+_LEAST_NODES = 256
 _STEPS_PER_TIMESCALE = 4
 _MOST_PARTS = 64
 
@@ -118,7 +118,7 @@ def first_layout(recording: Recording, stencil: AbstractStencil) -> Layout:
     parts = usual_parts(recording, stencil)
     nodes = int(np.maximum(parts, 1).sum())
     if nodes <= TUNING_NODES:
-        size = _rounded_size(nodes)
+        size = min(_rounded_size(max(nodes, 2 * len(parts))), TUNING_NODES)
         parts = _filled(recording, stencil, 1 / recording.usual_step, size)
         return lay_out(recording, stencil, parts, recording.guess, size)
     if np.maximum(least_parts(recording, stencil), 1).sum() <= TUNING_NODES > nodes / 1.5:

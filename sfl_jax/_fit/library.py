@@ -7,7 +7,7 @@ import numpy as np
 
 from .._kernels import Points, Scales, SelectedTerms, Terms
 from .._kernels.polynomial import monomial_factors
-from .._kernels.shapes import SHAPES, with_slopes
+from .._kernels.shapes import SHAPES, WAVES, with_slopes
 from .._kernels.terms import term_values
 from .._numerics.trees import replace
 
@@ -19,7 +19,7 @@ MONOMIAL_SLOTS, SHAPE_SLOTS = 14, 3
 _HIGHEST_DEGREE = 5
 _MOST_MONOMIALS = 60
 _MOST_SHAPE_VARIABLES = 6
-_SHAPE_COST = 6.0
+_SHAPE_COST = 10.0
 
 
 class Monomial(NamedTuple):
@@ -105,6 +105,8 @@ class DefaultLibrary(NamedTuple):
                 entries += _entry(Monomial(tuple(row)), values, used, cost, int(rank))
 
         curves = [term for term in extra if isinstance(term, Curve)]
+        # A wave whose frequency is now known may do without a phase of its own.
+        curves += [c._replace(kind=k) for c in curves if c.kind in WAVES for k in WAVES[:2]]
         for argument in range(nonlinear if variables <= _MOST_SHAPE_VARIABLES else 0):
             # Noise may push a positive quantity a little below zero.
             positive = w[used, argument].min() > -0.1

@@ -10,6 +10,7 @@ from scipy.linalg import qr
 from .._kernels import (
     RBF,
     AbstractKernel,
+    AbstractTerms,
     ControlAffine,
     Gated,
     Polynomial,
@@ -55,11 +56,15 @@ class Prior(NamedTuple):
 
     def terms_of(self, kernel: AbstractKernel) -> Any:
         inner = self.inner(kernel)
-        return inner.parts[1] if self.is_default else inner
+        return inner if isinstance(inner, AbstractTerms) else inner.parts[1]
 
     def with_terms(self, kernel: AbstractKernel, terms: Any) -> AbstractKernel:
         inner = self.inner(kernel)
-        return self._with_inner(kernel, Sum((inner.parts[0], terms)) if self.is_default else terms)
+        alone = isinstance(inner, AbstractTerms)
+        return self._with_inner(kernel, terms if alone else Sum((inner.parts[0], terms)))
+
+    def terms_alone(self, kernel: AbstractKernel) -> AbstractKernel:
+        return self._with_inner(kernel, self.terms_of(kernel))
 
     def smooth_of(self, kernel: AbstractKernel) -> Any:
         return self.inner(kernel).parts[0].kernel

@@ -159,9 +159,9 @@ def _spikes(column: np.ndarray, runs: np.ndarray) -> np.ndarray:
     values = column[seen]
     low, high = np.quantile(values, [0.03, 0.97])
     from_neighbours = np.abs(values - median_filter(values, 5, mode="mirror"))
-    outside = np.maximum(low - values, values - high) > (high - low) / 4
+    outside = np.maximum(low - values, values - high) > high - low
     # A run may well start far from where it spends its time.
-    limit = np.where(np.diff(runs[seen], prepend=-1) != 0, 20, 0.5) * (high - low)
+    limit = np.where(np.diff(runs[seen], prepend=-1) != 0, 20, 1.5) * (high - low)
     sizes = np.zeros_like(column)
     sizes[seen] = np.where(outside & (from_neighbours > limit) & (high > low), from_neighbours, 0)
     return sizes

@@ -41,9 +41,10 @@ def untrained(
     distrust = np.zeros_like(states)
     distrust[layout.position] = recording.spikes**2
     estimate = Estimate(
-        hyper, prior.baseline, penalty, centres, nothing, states, distrust, recording.spread
+        hyper, prior.baseline, penalty, centres, None, None, states, distrust, recording.spread
     )  # pyright: ignore[reportArgumentType]
-    return Candidate(layout, estimate, Space.around(hyper, recording, noise is None), tick)
+    space = Space.around(hyper, recording, noise is None)
+    return Candidate(layout, estimate, space, tick).at(states, nothing)
 
 
 def first_pass(start: Candidate) -> Candidate:

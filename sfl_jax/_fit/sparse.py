@@ -13,7 +13,7 @@ from .candidate import Candidate
 from .library import MONOMIAL_SLOTS, SLOPE_WEIGHT, TERM_DEVIATION, Curve, Entry
 from .prior import Prior
 from .search import LONGEST_MOVE, Groups, Search, Selection
-from .tuning import noise_from_shares, noise_shares
+from .tuning import Space, noise_from_shares, noise_shares
 
 # The search pretends that the noise is at least this share of the spread, round by round. On
 # cleaner data, any shape with slightly wrong parameters would lose to a crowd of monomials.
@@ -21,31 +21,44 @@ _SEARCH_NOISE = (1e-2, 1e-3, 1e-4)
 _COLUMNS_AT_ONCE = 128
 _MOST_DESIGN_ENTRIES = 10**8
 _SHAPES_TRIED = 3
+# Past this much work per step, a second program without the idle smooth kernel pays for itself.
+_WORTH_COMPILING = 5e7
 
 
 def sparse_candidate(smooth: Candidate, prior: Prior) -> Candidate:
     """Alternately select terms, and refine the states and noise under them."""
-    best = None
+    best, whole = None, smooth
+    if prior.is_default:
+        kernel = smooth.hyper.kernel
+        whole = smooth.with_hyper(kernel=prior.with_smooth(kernel, prior.smooth_of(kernel), gate=0))
+    start = whole
+    if (
+        prior.is_default
+        and smooth.layout.size * (prior.rank * len(prior.amplitude)) ** 2 > _WORTH_COMPILING
+    ):
+        start = whole.with_hyper(kernel=prior.terms_alone(whole.hyper.kernel))
+        tune_noise = smooth.space.noise_offset is not None
+        start = start._replace(space=Space.around(start.hyper, smooth.layout.recording, tune_noise))
     for level in _SEARCH_NOISE:
-        about = best if best is not None and best.score < smooth.score else smooth
+        about = best if best is not None and best.score < smooth.score else start
         previous = None if best is None else prior.terms_of(best.hyper.kernel)
         terms, cost, is_new = _select(about, prior, previous, level)
         if is_new:
             trial = _refined(about, prior, terms, cost)
             best = trial if best is None or trial.score < best.score else best
-        elif (
-            about.noise_share > level / 3 or (about is best and best.noise_share < _SEARCH_NOISE[-1])
+        elif about.noise_share > level / 3 or (
+            about is best and best.noise_share < _SEARCH_NOISE[-1]
         ):
             break
     assert best is not None
-    return best
+    if start is whole:
+        return best
+    kernel = prior.with_terms(whole.hyper.kernel, prior.terms_of(best.hyper.kernel))
+    return best.with_hyper(kernel=kernel)._replace(space=whole.space).settled(1)
 
 
 def _refined(about: Candidate, prior: Prior, terms: Any, cost: float) -> Candidate:
-    kernel = prior.with_terms(about.hyper.kernel, terms)
-    if prior.is_default:
-        kernel = prior.with_smooth(kernel, prior.smooth_of(kernel), gate=0.0)
-    trial = about.with_hyper(kernel=kernel)
+    trial = about.with_hyper(kernel=prior.with_terms(about.hyper.kernel, terms))
     if about.space.noise_offset is not None and about.noise_share < _SEARCH_NOISE[-1]:
         # Start where wrong terms would leave the noise: it falls quickly if they are right.
         shares = noise_shares(about.hyper.noise, about.layout.recording)

@@ -27,7 +27,8 @@ class Estimate(eqx.Module):
     """Where refinement stands.
 
     Attributes:
-        expansion: The last learned field, about which the next step linearises.
+        expansion: The last learned field.
+        slopes: Its Jacobian at `states`, about which the next step linearises.
         distrust: Variance added to measurements that look like outliers.
     """
 
@@ -35,7 +36,8 @@ class Estimate(eqx.Module):
     baseline: Baseline
     penalty: Any
     centres: Points
-    expansion: Expansion
+    expansion: Any
+    slopes: Any
     states: States
     distrust: States
     spread: Float[Array, " n"]
@@ -62,15 +64,17 @@ class Scored(NamedTuple):
     gradient: Hyperparameters
     variance_gradient: States
     step: Step
-    slopes: Jacobians
     local: Linearised
     whitener: Whitener
 
 
-def _linearised(
-    estimate: Estimate, slopes: Jacobians, grid: Grid, windows: Windows
-) -> tuple[Linearised, Array]:
-    noise, states = estimate.hyper.noise, estimate.states
+@compiled
+def field_slopes(estimate: Estimate, windows: Windows) -> Jacobians:
+    return jacobians(estimate.rates, nodes_at(windows, estimate.states))
+
+
+def _linearised(estimate: Estimate, grid: Grid, windows: Windows) -> tuple[Linearised, Array]:
+    noise, states, slopes = estimate.hyper.noise, estimate.states, estimate.slopes
     variance, normaliser = entry_variance(grid, states, noise, estimate.spread)
     variance += estimate.distrust
     local = Linearised.about(grid, windows, states, slopes, estimate.given_rates, variance, noise)
@@ -93,21 +97,19 @@ def step(
     solver: AbstractSolver,
     filter: AbstractFilter | None,
 ) -> Step:
-    slopes = jacobians(estimate.rates, nodes_at(windows, estimate.states))
-    local, _ = _linearised(estimate, slopes, grid, windows)
+    local, _ = _linearised(estimate, grid, windows)
     return _step(local, solver.assemble(local.problem, estimate.hyper.kernel), filter)
 
 
 @compiled
 def scored_step(estimate: Estimate, hyper: Hyperparameters, grid: Grid, windows: Windows) -> Scored:
     """A step with `hyper`, the evidence of the measurements and its gradient, in one program."""
-    slopes = jacobians(estimate.rates, nodes_at(windows, estimate.states))
     tuned, rest = eqx.partition(hyper, trainable(hyper))
     solver = LowRank(len(estimate.centres), estimate.centres)
 
     def score(tuned: Hyperparameters, distrust: States) -> tuple[Array, Any]:
         trial = replace(estimate, hyper=eqx.combine(tuned, rest), distrust=distrust)
-        local, normaliser = _linearised(trial, slopes, grid, windows)
+        local, normaliser = _linearised(trial, grid, windows)
         system = solver.assemble(local.problem, trial.hyper.kernel)
         return system.neg_log_evidence() - normaliser, (local, system)
 
@@ -116,4 +118,4 @@ def scored_step(estimate: Estimate, hyper: Hyperparameters, grid: Grid, windows:
     # From the density of rates to that of standardised measurements, whatever the grid and units.
     units = jnp.sum(windows.valid[:, None] * jnp.log(windows.steps[:, None] / estimate.spread))
     result = _step(local, system, None)
-    return Scored(value + units, *gradients, result, slopes, local, system.rows.whitener)
+    return Scored(value + units, *gradients, result, local, system.rows.whitener)

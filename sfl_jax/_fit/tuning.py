@@ -19,6 +19,7 @@ _NOISE_UNIT = 0.2
 # Process and relative noise must earn this many nats per e-fold above a small share of the rest.
 _EXTRA_NOISE_COST = 0.5
 _NEGLIGIBLE_SHARE = 3e-3
+_LEAST_ABSOLUTE_SHARE = 0.03
 
 
 def noise_floor() -> float:
@@ -102,6 +103,16 @@ class Space(NamedTuple):
             noise=slice(len(kernel), len(kernel) + len(noise)),
             noise_offset=offset,
         )
+
+    def low_at(self, vector: np.ndarray) -> np.ndarray:
+        """Relative noise keeps an absolute part, or values near zero would outweigh all others."""
+        low = self.low.copy()
+        if self.noise_offset is not None:
+            relative = vector[self.noise].reshape(3, -1)[2] - self.noise_offset[2]
+            least = relative + self.noise_offset[0] + np.log(_LEAST_ABSOLUTE_SHARE)
+            absolute = slice(self.noise.start, self.noise.start + len(least))
+            low[absolute] = np.clip(least, low[absolute], self.high[absolute])
+        return low
 
     @staticmethod
     def vector(tree: Hyperparameters) -> np.ndarray:

@@ -67,7 +67,10 @@ def rollout_error(candidate: Candidate, pieces: Pieces, starts: Any = None) -> f
     misses, counts = _misses(
         estimate, grid, starts, np.pad(pieces.first, padding), np.pad(pieces.last, padding)
     )
-    return float(np.sqrt(misses / max(float(counts), 1)))
+    # Akaike's allowance for what the model has fitted of the noise.
+    measured = float(np.sum(np.asarray(grid.counts) > 0))
+    fitted = min(candidate.freedom / measured, 0.9) if starts is estimate.states else 0
+    return float(np.sqrt(misses / max(float(counts), 1) * (1 + fitted) / (1 - fitted)))
 
 
 @compiled

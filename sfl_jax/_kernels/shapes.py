@@ -38,6 +38,7 @@ def _line(name: str, slope: float, offset: float) -> str:
 _RATES = _starts([0.4, 0.65, 1.0, 1.4, 2.0, 2.8])
 _WIDTHS = _starts([0.3, 0.7, 1.6, 3.6])
 
+WAVES = (0, 1, 2)  # The sine, the cosine, and the sine with a phase.
 SHAPES = [
     Shape(
         lambda xp, w, c, p, q: xp.sin(xp.exp(p) * w),
@@ -52,7 +53,7 @@ SHAPES = [
     Shape(
         lambda xp, w, c, p, q: xp.sin(xp.exp(p) * (w - c) + q),
         lambda x, s, c, a, q: (1, f"sin({_line(x, a / s, q - a * c)})"),
-        _starts([0.6, 1.1, 2.0], (0.0, 0.8, 1.6, 2.4)),
+        _starts([0.6, 1.1, *np.arange(1.8, 10, 0.7)], (0.0, 1.05, 2.1)),
         parameters=2,
         times_others=False,
     ),
