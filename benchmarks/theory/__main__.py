@@ -27,6 +27,8 @@ def main():
         results = experiment.measure()
         figure = Figure(figsize=(9, 3.4), layout="constrained")
         experiment.plot(results, figure)
+        for axes in figure.axes:
+            axes.tick_params(which="minor", labelbottom=False)
         figure.savefig(options.plots / f"{name}.png", dpi=80)
         print(f"## {name} ({time.process_time() - start:.0f} s of CPU)\n")
         print(experiment.report(results), end="\n\n", flush=True)

@@ -11,7 +11,6 @@ import sfl_jax as sfl
 from .common import CUBIC, SYSTEM, SYSTEM_NORM, grid, rms, table, with_labels, with_noise
 
 CONFIDENCE = 0.9
-WINDOWS = 64
 STEP = 0.05
 
 
@@ -35,19 +34,19 @@ def _in_disc(rng, radius, count):
     return radii[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1)
 
 
-def flow(draws, make_filter=sfl.Tikhonov):
+def flow(draws, make_filter=sfl.Tikhonov, count=64):
     """A falling body, whose `(flow - x) / h = (v - h/2, -1)` has a norm in closed form."""
     rng, kernel, noise, draw = np.random.default_rng(0), sfl.Polynomial(1), 0.2, []
-    filter = make_filter(sfl.theory.schedule(WINDOWS, 0.5))
+    filter = make_filter(sfl.theory.schedule(count, 0.5))
 
-    def sample(count):
-        x, h = rng.uniform(-1, 1, (count, 2)), rng.uniform(0.1, 0.3, count)
-        return x, h, np.stack([x[:, 1] - h / 2, -np.ones(count)], axis=1)
+    def sample(size):
+        x, h = rng.uniform(-1, 1, (size, 2)), rng.uniform(0.1, 0.3, size)
+        return x, h, np.stack([x[:, 1] - h / 2, -np.ones(size)], axis=1)
 
     fresh_x, fresh_h, fresh_rates = sample(2048)
     for _ in range(draws):
-        x, h, rates = sample(WINDOWS)
-        ends = x + h[:, None] * (rates + _in_disc(rng, noise, WINDOWS))
+        x, h, rates = sample(count)
+        ends = x + h[:, None] * (rates + _in_disc(rng, noise, count))
         data = sfl.Trajectories(np.outer(h, [0, 1]), np.stack([x, ends], axis=1))
         radius = math.sqrt(2 + h.mean() ** 2 / 4 + h.max() ** 2 / 8)
         bound = sfl.theory.flow_bound(data, kernel, filter, radius=radius, label_noise=noise)
@@ -56,18 +55,18 @@ def flow(draws, make_filter=sfl.Tikhonov):
     return Result(f"flow_bound, {make_filter.__name__}", *np.transpose(draw))
 
 
-def field(draws, basis=None):
+def field(draws, basis=None, count=64):
     """Van der Pol under AB2, which leaves the nodes exact if only the newest sample is noisy."""
     rng, stencil, noise, draw = np.random.default_rng(0), sfl.AdamsBashforth(2), 0.2, []
-    filter = sfl.Tikhonov(sfl.theory.schedule(WINDOWS, 0.5))
+    filter = sfl.Tikhonov(sfl.theory.schedule(count, 0.5))
     # The law is uniform on this pool, so the error and the derivative bound are exact under it.
     pool = sfl.reference.sample(SYSTEM, rng.uniform(-1, 1, (2048, 2)), STEP * np.arange(3))
     lemma = sfl.theory.truncation(sfl.make_windows(pool, stencil, fallback=False), SYSTEM)
     derivative = lemma.bound.max() / (5 / 12 * STEP**2)
     law, states = sfl.theory.design_law(pool), np.asarray(pool.xs)
     for _ in range(draws):
-        xs = states[rng.integers(len(states), size=WINDOWS)]
-        xs[:, 2] += STEP * _in_disc(rng, noise, WINDOWS)
+        xs = states[rng.integers(len(states), size=count)]
+        xs[:, 2] += STEP * _in_disc(rng, noise, count)
         windows = sfl.make_windows(sfl.Trajectories(STEP * np.arange(3), xs), stencil)
         given = {"radius": SYSTEM_NORM, "label_noise": noise, "derivative": derivative}
         bound = sfl.theory.field_bound(windows, CUBIC, filter, basis=basis, **given)

@@ -72,4 +72,6 @@ def plot(results, figure):
         right.loglog(STEPS, errors, style, label=name(stencil))
     left.set(xlabel="mean step", ylabel="raw residual")
     right.set(xlabel="mean step", ylabel="field error")
+    for axes in (left, right):
+        axes.set_xticks(STEPS, map(str, STEPS))
     figure.legend(loc="outside right center")

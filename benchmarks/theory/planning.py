@@ -115,4 +115,5 @@ def plot(results, figure):
             axes.loglog(plan.steps, plan.bias[k], f"C{k}:", label="its bias term")
         axes.axvline(plan.step, color="k", linewidth=0.8)
         axes.set(title=str(case), xlabel="step", ylabel="field error", ylim=swept.min() / 4)
+        axes.set_xticks(STEPS[::4], map(str, STEPS[::4]))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")

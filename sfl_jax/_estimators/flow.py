@@ -35,8 +35,8 @@ class Flow(eqx.Module):
     """
 
     rate: Field
-    law: StepLaw = fixed()
     input_mode: InputMode | None = eqx.field(static=True)
+    law: StepLaw = fixed()
 
     @property
     def kernel(self) -> FlowKernel:
@@ -150,7 +150,7 @@ def solve_flow(
         solver: As in `solve`.
     """
     rows, product, law = flow_rows(data, kernel, ratios, step_kernel, ratio_kernel)
-    return Flow(solve(rows, product, filter, noise=noise, solver=solver), law, data.input_mode)
+    return Flow(solve(rows, product, filter, noise=noise, solver=solver), data.input_mode, law)
 
 
 @compiled

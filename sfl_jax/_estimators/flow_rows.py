@@ -27,9 +27,9 @@ class FlowKernel(AbstractKernel):
     state: AbstractKernel
     step: AbstractKernel
     ratio: AbstractKernel
+    inputs: int = eqx.field(static=True)
     mean_step: Float[Array, ""] = fixed()
     longest_step: Float[Array, ""] = fixed()
-    inputs: int = eqx.field(static=True)
 
     def without_timing(self, points: Points) -> Points:
         return Points(points.x, points.u[:, : self.inputs])
@@ -68,7 +68,7 @@ def flow_rows(
         raise ValueError("`ratio_kernel` has nothing to act on. Set `ratios` to 1 or more.")
     rows, law, mean_step, longest_step = _with_timing(make_windows(data, AdamsBashforth(1)), ratios)
     factors = kernel, step_kernel or Polynomial(2), ratio_kernel or RBF()
-    return rows, FlowKernel(*factors, mean_step, longest_step, len(data.input_names)), law
+    return rows, FlowKernel(*factors, len(data.input_names), mean_step, longest_step), law
 
 
 @compiled

@@ -37,7 +37,7 @@ def aggregation(flow: FlowMap, stencil: AbstractStencil) -> WindowFunction:
     @precise
     def aggregated(x: ArrayLike, h: ArrayLike, ratios: ArrayLike = 1.0, u: Any = None) -> Array:
         positions = window_positions(stencil, ratios)
-        states = states_at(flow, x, h * positions, u)
+        states = states_at(flow, x, positions * h, u)
         return stencil(positions).alpha @ states - states[stencil.anchor + 1]
 
     return aggregated
@@ -49,9 +49,9 @@ def forcing(field: Callable[..., Any], flow: FlowMap, stencil: AbstractStencil) 
     @precise
     def forced(x: ArrayLike, h: ArrayLike, ratios: ArrayLike = 1.0, u: Any = None) -> Array:
         positions = window_positions(stencil, ratios)
-        states = states_at(flow, x, h * positions, u)
+        states = states_at(flow, x, positions * h, u)
         inputs = states[:, :0] if u is None else jnp.tile(floating(u), (len(states), 1))
-        return h * stencil(positions).beta @ Points(states, inputs).evaluate(field)
+        return stencil(positions).beta @ Points(states, inputs).evaluate(field) * h
 
     return forced
 

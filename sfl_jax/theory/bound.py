@@ -10,6 +10,7 @@ LINEAR_ONLY = (
     "The kernel and filter were fixed before the data was seen, and the estimate is one exact "
     "linear solve: `fit` and `refine` are not covered."
 )
+SMOOTH = "Across each window the state has p + 1 derivatives, within the bound that gave `defect`."
 
 
 class Bound(eqx.Module):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from .._estimators.linear import Regression
 from .._filters import AbstractFilter
@@ -70,6 +70,7 @@ class DenseProblem(NamedTuple):
         prior: The kernel between the queries.
         covariance: Of the raw labels, if there is a noise model.
         kappa2: The largest trace of one window's block of a Gram matrix, before whitening.
+        rounding: The size below which an eigenvalue is rounding error.
     """
 
     count: int
@@ -80,6 +81,7 @@ class DenseProblem(NamedTuple):
     prior: Matrices
     covariance: Matrices | None
     kappa2: float
+    rounding: float
 
     @classmethod
     def of(
@@ -97,6 +99,8 @@ class DenseProblem(NamedTuple):
         gram, whitener = gram[square], whitener[square] if whiten else np.eye(len(rows))
         kappa2 = np.einsum("gii->gi", gram).reshape(len(gram), count, -1).sum(axis=2).max()
         values, vectors = np.linalg.eigh(whitener @ gram @ whitener.mT / count)
+        if not values.max() > 0:
+            raise ValueError("The kernel is zero on every window, so nothing can be learned.")
         rotation = vectors[..., ::-1].mT @ whitener
         groups = len(labels)  # Noise levels may split outputs that the kernel does not.
         spectrum = np.broadcast_to(np.maximum(values[:, ::-1], 0), (groups, len(rows)))
@@ -110,6 +114,7 @@ class DenseProblem(NamedTuple):
             prior,
             None if covariance is None else covariance[square],
             float(kappa2),
+            float(np.finfo(regression.windows.labels.dtype).eps * spectrum.sum(axis=1).max()),
         )
 
     @property
@@ -127,7 +132,15 @@ class DenseProblem(NamedTuple):
         return float(self.spectrum.max())
 
     def gains(self, filter: AbstractFilter) -> Float[np.ndarray, "groups rows"]:
+        self.require_resolved(float(filter.strength(self.top)))
         return filter_values(filter, self.spectrum, self.top)
+
+    def require_resolved(self, lam: float) -> None:
+        if lam < self.rounding:
+            raise ValueError(
+                f"lam = {lam:.2g} is lost in the rounding of the Gram matrix, {self.rounding:.2g}, "
+                "so the result would mean nothing. Raise `lam` or the noise, or enable float64."
+            )
 
     def norm(self, filter: AbstractFilter) -> float:
         """The kernel norm of the filtered solution."""
@@ -144,7 +157,7 @@ def filter_values(filter: AbstractFilter, spectrum: np.ndarray, top: float) -> n
 
 
 @compiled
-def _filter_values(filter: AbstractFilter, spectrum: Array, top: Array) -> Array:
+def _filter_values(filter: AbstractFilter, spectrum: ArrayLike, top: ArrayLike) -> Array:
     return filter(spectrum, top)
 
 

@@ -13,9 +13,8 @@ from .._kernels import AbstractKernel
 from .._solvers import Noise
 from .._windows import Windows
 from .._windows.laws import design_law, points_like
-from .bound import LINEAR_ONLY, Bound, log_odds, omitted, require_size
+from .bound import LINEAR_ONLY, SMOOTH, Bound, log_odds, omitted, require_size
 from .dense import DenseProblem, Matrices, largest_eigenvalue, linear_regression
-from .theorems import SMOOTH
 from .truncation_error import Derivative, defect_bounds, root_mean_square
 
 

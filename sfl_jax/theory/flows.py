@@ -17,10 +17,6 @@ from .._windows.observability import observability
 from .._windows.operators import FlowMap, node_lags, states_at
 
 
-def tight_tolerance(dtype: Any) -> float:
-    return max(1e-13, 2 * float(jnp.finfo(dtype).eps))
-
-
 class _ExactFlow(eqx.Module):
     field: Callable[..., Any]
 
@@ -30,9 +26,9 @@ class _ExactFlow(eqx.Module):
         inputs = x[:0] if u is None else jnp.atleast_1d(floating(u))
 
         def scaled(state: Array) -> Array:  # In units of `h`, so that `h` may be negative.
-            return h * Points(state[None], inputs[None]).evaluate(self.field)[0]
+            return Points(state[None], inputs[None]).evaluate(self.field)[0] * h
 
-        rtol = tight_tolerance(x.dtype)
+        rtol = max(1e-13, 2 * float(jnp.finfo(x.dtype).eps))
         return simulate(scaled, x, [0, 1], None, inputs=0, input_mode=None, rtol=rtol).xs[1]
 
 

@@ -24,7 +24,6 @@ from .._stencils import AbstractStencil, AdamsMoulton, CentredAdams
 from .._windows import make_windows, residual
 from .._windows.laws import DesignLaw, design_law, step_law
 from .dense import require_between
-from .flows import tight_tolerance
 
 _DEFAULT_RANK = 128
 _STEP_FACTORS = 2 ** np.linspace(-3, 3, 13)
@@ -126,11 +125,14 @@ def plan(
     pilot, law, solver = as_module(pilot), design_law(data), solver or LowRank(_DEFAULT_RANK)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     # Every candidate meets the same noise, so that chance does not decide between them.
-    shocks = rng.standard_normal((draws, len(starts), counts.max(), starts.shape[1]), starts.dtype)
+    shape = draws, len(starts), counts.max(), starts.shape[1]
+    shocks = floating(rng.standard_normal(shape).astype(starts.dtype))
     table = np.full((3, len(stencils), len(steps)), np.inf)
     for column, (step, count) in enumerate(zip(steps, counts, strict=True)):
         clean = _record(pilot, starts, step, count, counts.max(), us, len(data.input_names))
-        for row, stencil in enumerate(stencils if clean is not None else ()):
+        if clean is None:
+            continue
+        for row, stencil in enumerate(stencils):
             terms = _rehearse(pilot, clean, shocks, law, stencil, kernel, filter, noise, solver)
             table[:, row, column] = terms if np.isfinite(terms).all() else np.inf
     if not np.isfinite(table[2]).any():
@@ -144,8 +146,8 @@ def plan(
 def _starts(data: Trajectories) -> Float[np.ndarray, "runs n"]:
     """The first complete sample of each trajectory that has one."""
     xs = np.asarray(floating(data.xs))
-    complete = np.isfinite(xs).all(axis=2)
-    return xs[np.arange(len(xs)), complete.argmax(axis=1)][complete.any(axis=1)]
+    complete = np.all(np.isfinite(xs), axis=2)
+    return xs[np.arange(len(xs)), complete.argmax(axis=1)][np.any(complete, axis=-1)]
 
 
 def _counts(samples: int | None, duration: float | None, steps: np.ndarray, runs: int) -> Any:
@@ -167,8 +169,12 @@ def _record(
     if count < 2:
         return None
     ts, mode = step * np.minimum(np.arange(length), count - 1), "smooth" if inputs else None
-    rtol = tight_tolerance(starts.dtype)
-    rollout = simulate(pilot, floating(starts), ts, us, inputs=inputs, input_mode=mode, rtol=rtol)
+    # Any tighter, and the rounding in a learned pilot forces tiny steps.
+    rtol = max(1e-10, 80 * float(jnp.finfo(starts.dtype).eps))
+    scale = np.abs(starts).max() or 1.0
+    rollout = simulate(
+        pilot, floating(starts), ts, us, inputs=inputs, input_mode=mode, scale=scale, rtol=rtol
+    )
     if not np.all(rollout.ok):
         return None
     levels = _applied(as_module(us), floating(ts), rollout.xs) if inputs else None

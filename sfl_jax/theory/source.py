@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from .._estimators.linear import expect
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Points, sections
+from .._models.field import with_channels
 from .._numerics.trees import as_dtype, compiled, floating
 from .._solvers import Expansion
 from .dense import require_between
@@ -27,17 +28,18 @@ class SourceTarget(eqx.Module):
     expansion: Expansion
     kernel_norm: Float[Array, ""]
 
-    @compiled
     def __call__(self, x: ArrayLike, u: ArrayLike | None = None) -> Float[Array, "*batch n"]:
-        x, centres = jnp.atleast_1d(floating(x)), self.expansion.centres
-        flat = x.reshape(-1, x.shape[-1])
-        inputs = flat[:, :0] if u is None else floating(u).reshape(len(flat), -1)
-        if (flat.shape[1], inputs.shape[1]) != (centres.x.shape[1], centres.u.shape[1]):
-            raise ValueError(
-                f"This target takes {centres.x.shape[1]} states and {centres.u.shape[1]} inputs, "
-                f"on the last axis; got {flat.shape[1]} and {inputs.shape[1]}."
-            )
-        return self.expansion(Points(flat, inputs)).reshape(x.shape)
+        states, inputs = self.expansion.centres.x.shape[1], self.expansion.centres.u.shape[1]
+        u = with_channels(floating(np.zeros(0) if u is None else u), inputs, "u", "inputs")
+        return _evaluate(self.expansion, with_channels(floating(x), states, "x", "states"), u)
+
+
+@compiled
+def _evaluate(expansion: Expansion, x: Array, u: Array) -> Array:
+    def at_point(x: Array, u: Array) -> Array:
+        return expansion(Points(x[None], u[None]))[0]
+
+    return jnp.vectorize(at_point, signature="(n),(m)->(n)")(x, u)
 
 
 def source_target(
@@ -65,6 +67,8 @@ def source_target(
     expect(kernel, AbstractKernel, "kernel", "a kernel such as `sfl.Matern()`")
     r, radius = require_between(r, "r"), require_between(radius, "radius")
     x = floating(x).reshape(len(np.atleast_1d(x)), -1)
+    if u is not None and np.shape(u)[:1] != (len(x),):
+        raise ValueError(f"`u` needs a row for each of the {len(x)} states; got {np.shape(u)}.")
     points = Points(x, x[:, :0] if u is None else floating(u).reshape(len(x), -1))
     kernel = as_dtype(kernel, x.dtype)
     kernel.check_outputs(points)

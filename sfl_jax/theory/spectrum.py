@@ -27,9 +27,9 @@ def effective_dimension(
     `lam` may be an array. `noise` whitens the rows, as in `solve`.
     """
     lam = np.asarray(lam, float)
-    for value in lam.ravel():
-        require_between(value, "lam")
     dense = DenseProblem.of(linear_regression(windows, kernel, noise=noise))
+    for value in lam.ravel():
+        dense.require_resolved(require_between(value, "lam"))
     spectrum = dense.spectrum.ravel()
     return dense.shared * np.sum(spectrum / (spectrum + lam[..., None]), axis=-1)
 
@@ -51,13 +51,12 @@ def on_design(regression: Regression) -> tuple[DenseProblem, np.ndarray]:
 
 
 def observed_share(dense: DenseProblem, weights: np.ndarray, lam: float) -> float:
+    dense.require_resolved(lam)
     roots = np.repeat(np.sqrt(weights), dense.coupled)
     unseen = largest_eigenvalue(
         roots[:, None] * dense.unexplained(1 / (dense.spectrum + lam)) * roots
     )
-    if unseen == 0:
-        raise ValueError("The kernel is zero on the data, or `lam` is lost in rounding. Raise it.")
-    return math.sqrt(lam / unseen)
+    return math.sqrt(lam / max(unseen, dense.rounding))
 
 
 def estimate_source(
@@ -78,8 +77,7 @@ def estimate_source(
     floor = 0 if noise is None else dense.shared  # Whitened noise has unit variance.
     energies = np.sum(dense.labels**2, axis=2).ravel()[order] - floor
     # The sample's lower eigenvalues no longer follow the population's.
-    resolved = spectrum > len(spectrum) * np.finfo(windows.labels.dtype).eps * dense.top
-    usable = min(np.count_nonzero(resolved), len(spectrum) // 8)
+    usable = min(np.count_nonzero(spectrum > 10 * dense.rounding), len(spectrum) // 8)
 
     blocks, size = [], 2
     while 2 * size - 2 <= usable:
@@ -90,4 +88,5 @@ def estimate_source(
         size *= 2
     if len(blocks) < _LEAST_BLOCKS:
         return None
-    return float(np.polyfit(*np.transpose(blocks), 1)[0] / 2)
+    log_eigenvalues, log_energies = np.transpose(blocks)
+    return float(np.polyfit(log_eigenvalues, log_energies, 1)[0] / 2)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from .._estimators.linear import expect
-from .._numerics.trees import compiled
+from .._numerics.trees import compiled, floating
 from .._stencils import AbstractStencil
 from .._windows.operators import window_positions
 
@@ -31,7 +31,7 @@ def zero_stability(stencil: AbstractStencil, ratios: ArrayLike = 1.0) -> ZeroSta
     if ratios.ndim != 1 or not ratios.size or not np.all(np.isfinite(ratios) & (ratios > 0)):
         raise ValueError(f"`ratios` must be one positive number or a list of them, got {ratios}.")
     index = np.arange(len(ratios))[:, None] + np.arange(stencil.nodes - 2)
-    alphas = np.asarray(_alphas(stencil, ratios[index % len(ratios)]))
+    alphas = np.asarray(_alphas(stencil, floating(ratios[index % len(ratios)])))
     tolerance = np.sqrt(np.finfo(alphas.dtype).eps)
 
     # The recursion for differences of states, which leaves out the root at 1.

@@ -17,7 +17,7 @@ from .._kernels import AbstractKernel
 from .._numerics.trees import replace
 from .._windows import Windows
 from .._windows.observability import observability
-from .bound import LINEAR_ONLY, Bound, log_odds, omitted, require_size
+from .bound import LINEAR_ONLY, SMOOTH, Bound, log_odds, omitted, require_size
 from .constants import filter_constants, require_qualified
 from .dense import DenseProblem, linear_regression, refuse_model
 from .spectrum import observed_share, on_design
@@ -136,9 +136,6 @@ def field_bound(
     )
 
 
-SMOOTH = "Across each window the state has p + 1 derivatives, within the bound that gave `defect`."
-
-
 def _check_arguments(
     filter: AbstractFilter, r: float, radius: float | None, label_noise: float | None
 ) -> None:
@@ -164,6 +161,7 @@ def _regression_bound(
     estimated = ("kappa2", *omitted(radius=radius, label_noise=label_noise))
     power, kappa2 = min(r, _LARGEST_EXPONENT), dense.kappa2
     lam, D, E, gamma = filter_constants(filter, power, dense.top)
+    dense.require_resolved(lam)
     radius = dense.norm(filter) if radius is None else float(radius)
     if label_noise is None:
         left_over = (1 - dense.spectrum * dense.gains(filter))[..., None] * dense.labels

@@ -128,6 +128,21 @@ def test_no_bound_takes_a_model(windows):
             bound(model, KERNEL, FILTER)
 
 
+def test_lam_below_rounding_is_refused(windows):
+    with pytest.raises(ValueError, match="lost in the rounding"):
+        theory.field_bound(windows, KERNEL, sfl.Tikhonov(1e-20), derivative=1.0)
+
+
+def test_smooth_inputs_need_their_bias_stated():
+    data = sfl.Trajectories(DATA.ts, DATA.xs, np.sin(DATA.ts), input_mode="smooth")
+    with pytest.raises(ValueError, match="`defect=`"):
+        theory.flow_bound(data, KERNEL, FILTER)
+    with pytest.raises(ValueError, match="Pass `derivative=`"):
+        theory.truncation(sfl.make_windows(data, sfl.AdamsBashforth(1)), lambda x, u: u * x)
+    bound = theory.flow_bound(data, KERNEL, FILTER, defect=0.01)
+    assert bound.bias == pytest.approx(0.01 * np.sqrt(2 * bound.constants["theta"]), rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

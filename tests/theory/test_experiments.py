@@ -38,6 +38,25 @@ def test_planned_step_is_near_the_best_of_a_sweep():
     assert plan.bias[0, 0] < plan.statistical[0, 0] and plan.bias[0, -1] > plan.statistical[0, -1]
 
 
+def test_planner_shares_out_a_time_budget_under_an_input():
+    ts = np.linspace(0, 4, 9)
+    data = sfl.Trajectories(ts, np.cos(ts), np.sin(2 * ts), input_mode="smooth")
+    options = {"steps": [0.1, 0.2, 5.0], "stencils": [sfl.AdamsMoulton(1)], "draws": 1}
+    plan = sfl.theory.plan(
+        lambda x, u: u - x,
+        data,
+        sfl.Polynomial(1),
+        sfl.Noise(1e-5),
+        key=jax.random.key(0),
+        duration=4,
+        us=lambda t, x: jax.numpy.sin(2 * t),
+        **options,
+    )
+    assert list(plan.counts) == [41, 21, 1] and plan.errors[0, 2] == np.inf
+    assert plan.bias[0, 1] / plan.bias[0, 0] == pytest.approx(4, rel=0.1)
+    assert plan.step == 0.1 and plan.at_edge
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -58,7 +77,7 @@ def test_planner_refuses_bad_requests(options, message):
 
 @pytest.mark.parametrize("experiment", [coverage.flow, coverage.field])
 def test_theorems_hold_as_often_as_they_claim(experiment):
-    assert experiment(200).held >= coverage.CONFIDENCE
+    assert experiment(200, count=16).held >= coverage.CONFIDENCE
 
 
 def test_certificate_holds_and_is_tight():

@@ -62,6 +62,16 @@ def test_lemma_2_is_sharp_on_shifted_and_lowered_windows():
         theory.truncation(windows, decay, 1.0)
 
 
+def test_lemma_2_holds_between_switches_of_a_held_input():
+    steps, us = np.random.default_rng(0).uniform(0.02, 0.06, 12), np.repeat([3.0, -2, 4], [6, 1, 6])
+    xs = [1.0]
+    for h, u in zip(steps, us[:-1], strict=True):
+        xs.append(u + (xs[-1] - u) * np.exp(-h))
+    data = sfl.Trajectories(np.append(0, np.cumsum(steps)), xs, us, input_mode="held")
+    measured, bound, _ = theory.truncation(sfl.make_windows(data), decay)
+    assert len(bound) == 12 and np.all((0.85 * bound < measured) & (measured < bound))
+
+
 def test_lemma_2_for_savitzky_golay_uses_the_general_constant():
     ts = 0.1 * np.arange(5)
     windows = sfl.make_windows(sfl.Trajectories(ts, np.exp(-ts)), sfl.SavitzkyGolay(5, 2))
