@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
@@ -96,7 +97,8 @@ def _nearest(
     solver: AbstractSolver,
 ) -> Expansion:
     field = field.widened()
-    points = _spread_over(field.expansion.centres) if points is None else points
+    if points is None:
+        points = _with_varied_inputs(field, _spread_over(field.expansion.centres))
     points = as_dtype(points, field.scale.dtype)
     rates = field.rates(points)
     sizes = _or_one(jnp.mean(rates**2, axis=0)) ** 0.5
@@ -127,6 +129,21 @@ def _spread_over(centres: Points) -> Points:
         return between.reshape(nearest.size, values.shape[1])
 
     return jax.tree.map(towards_neighbours, centres)
+
+
+def _with_varied_inputs(field: Field, points: Points) -> Points:
+    """Centres need not vary the inputs, and then they cannot tell `f` from `g`."""
+    if not points.u.shape[1]:
+        return points
+    rates, slopes = jax.linearize(
+        lambda u: field.rates(Points(points.x, points.u + u)), 0 * points.u[0]
+    )
+    gains = jax.vmap(slopes)(jnp.eye(points.u.shape[1], dtype=rates.dtype))
+    # Each input moves so far that it doubles the output that is most sensitive to it.
+    effects = jnp.max(jnp.mean(gains**2, axis=1) / _or_one(jnp.mean(rates**2, axis=0)), axis=1)
+    offsets = np.random.default_rng(0).uniform(-1, 1, points.u.shape).astype(rates.dtype)
+    moves = lax.stop_gradient(offsets / _or_one(effects) ** 0.5)
+    return Points(points.x, points.u + jnp.where(jnp.ptp(points.u, axis=0) == 0, moves, 0))
 
 
 def _pointwise_problem(points: Points, values: Array, sizes: Array) -> LinearProblem:

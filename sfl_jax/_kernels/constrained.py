@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -41,8 +42,17 @@ class AbstractConstrained(AbstractKernel):
     def gram(self, a: Points, b: Points) -> Array:
         return self._whole(a.u.shape[1]).gram(a, b)
 
+    def anchors(self, centres: Points) -> Points:
+        """The centres of `drift`. If it holds `g` too, each is repeated with each input changed."""
+        inputs = centres.u.shape[1]
+        if self.gain is not None:
+            return centres
+        steps = jnp.eye(1 + inputs, inputs, dtype=centres.u.dtype) * jnp.exp(self.log_input_scale)
+        us = (centres.u + steps[:, None]).reshape(len(steps) * len(centres), inputs)
+        return Points(jnp.tile(centres.x, (len(steps), 1)), us)
+
     def features(self, points: Points, centres: Points) -> Features:
-        return self._whole(points.u.shape[1]).features(points, centres)
+        return self._whole(points.u.shape[1]).features(points, self.anchors(centres))
 
     def is_finite(self, states: int, inputs: int) -> bool:
         return self._whole(inputs).is_finite(states, inputs)
@@ -56,18 +66,16 @@ class AbstractConstrained(AbstractKernel):
     def scaled_to(self, scales: Scales) -> Self:
         self.check_law(scales.sample)
         centre, spread = scales.centre[scales.states :], scales.spread[scales.states :]
+        sized = replace(self, is_sized=True)
+        if len(spread):
+            sized = replace(sized, log_input_scale=log_positive(spread, "input_scale"))
         if not len(spread) or self.gain is None:
-            return replace(self, drift=self.drift.scaled_to(scales), is_sized=True)
+            return replace(sized, drift=self.drift.scaled_to(scales))
         free = scales.without_inputs()
         # Zero input may lie far from the data, and the field be larger there.
         at_zero = scales.amplitude * (1 + np.sum((centre / spread) ** 2)) ** 0.5
-        return replace(
-            self,
-            drift=self.drift.scaled_to(free._replace(amplitude=at_zero)),
-            gain=self.gain.scaled_to(free),
-            log_input_scale=log_positive(spread, "input_scale"),
-            is_sized=True,
-        )
+        drift = self.drift.scaled_to(free._replace(amplitude=at_zero))
+        return replace(sized, drift=drift, gain=self.gain.scaled_to(free))
 
 
 def check_laws(kernel: AbstractKernel, points: Points) -> None:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._numerics.trees import fixed
-from .arrays import Points, as_matrix
+from .arrays import Features, Points, as_matrix
 from .base import AbstractKernel, Product, Sum, add_grams, multiply_grams, per_output
+from .constrained import AbstractConstrained
 from .parts import Silent, map_parts, parts_of
 from .stationary import RBF, Matern, Periodic
 from .structure import ControlAffine
@@ -43,6 +44,11 @@ class _RandomFunctions(AbstractKernel):
     kernel: AbstractKernel
     frequencies: Float[Array, "centres d"] = fixed()
     phases: Float[Array, " centres"] = fixed()
+
+    def features(self, points: Points, centres: Points) -> Features:
+        """Scaled so that standard normal weights give a draw from the prior."""
+        values, inner, _ = super().features(points, centres)
+        return Features(values / math.sqrt(len(centres)), inner / math.sqrt(len(centres)))
 
     def gram(self, a: Points, b: Points) -> Array:
         kernel, states = self.kernel, a.x.shape[1]
@@ -97,6 +103,8 @@ def beyond_centres(kernel: AbstractKernel, centres: Points, normals: Normals) ->
     """A kernel with the same layout of features: random functions for sections, else zeros."""
     if _has_sections_as_features(kernel, centres):
         return _random_functions(kernel, centres, normals)
+    if isinstance(kernel, AbstractConstrained):
+        centres = kernel.anchors(centres)
     if parts_of(kernel):
         return map_parts(lambda part: beyond_centres(part, centres, normals), kernel)
     return Silent(kernel)

@@ -16,6 +16,8 @@ from .base import AbstractKernel, Sum
 from .constrained import AbstractConstrained, kernel_or_default
 from .gradients import Coupling, Gradients
 from .parts import Silent, map_parts, walk
+from .polynomial import Polynomial
+from .stationary import RBF
 from .structure import ControlAffine
 
 Matrix = Float[Array, "n n"]
@@ -146,7 +148,8 @@ class PortHamiltonian(AbstractConstrained):
         R: A positive semidefinite matrix, or a function `R(x)`; zeros conserve the energy. If
             omitted, it is a constant matrix that is learned as a length scale is: by `fit`, or
             by your own descent on `neg_log_evidence`. `solve` alone leaves it at its start.
-        kernel: The prior of `H`; `RBF()` by default.
+        kernel: The prior of `H`. By default `RBF()`, to which `fit` adds a quadratic, and both
+            again in each state alone: energies are often sums of such terms.
         gain: With inputs, the kernel of each column of `g`; `RBF()` by default.
     """
 
@@ -191,13 +194,20 @@ class PortHamiltonian(AbstractConstrained):
                     check(values)
 
     def scaled_to(self, scales: Scales) -> Self:
-        kernel, structure = self, self._structure
+        drift, structure = self.drift, self._structure
+        if not self.is_sized:
+            drift = replace(drift, kernel=energy_prior(scales.states))
         if isinstance(structure.R, _LearnedDamping):
             exchange = _on_points(structure.J, "J", scales.sample.x)
             damping = _suited_damping(exchange, scales.spread[: scales.states])
-            drift = replace(self.drift, coupling=_Structure(structure.J, damping))
-            kernel = replace(self, drift=drift)
-        return AbstractConstrained.scaled_to(kernel, scales)
+            drift = replace(drift, coupling=_Structure(structure.J, damping))
+        return AbstractConstrained.scaled_to(replace(self, drift=drift), scales)
+
+
+def energy_prior(states: int) -> AbstractKernel:
+    """Tuning switches off the parts that the data does not need."""
+    choices = (None, *range(states))
+    return Sum(tuple(part(coords=c) for c in choices for part in (RBF, Polynomial)))
 
 
 def _readable(matrix: MatrixField) -> Any:

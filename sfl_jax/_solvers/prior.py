@@ -28,7 +28,7 @@ def with_unresolved_draw(expansion: Expansion, transform: Stack, normals: Normal
     """Add a draw from the prior, less its projection on the features that `transform` whitens."""
     centres = expansion.centres
     kernel = beyond_centres(expansion.kernel, centres, normals)
-    weights = normals(*expansion.coefficients.shape) / len(centres) ** 0.5
+    weights = normals(*expansion.coefficients.shape)
     overlap = kernel.features(centres[:1], centres).inner @ weights
     return replace(
         expansion,

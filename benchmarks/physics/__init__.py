@@ -1,0 +1,1 @@
+"""What physical structure gains, and whether the uncertainty is honest."""

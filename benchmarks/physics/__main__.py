@@ -1,0 +1,26 @@
+"""Run the physics benchmarks and print their tables in Markdown."""
+
+import argparse
+
+import jax
+
+from . import constraints, coverage, structure
+
+SUITES = {"constraints": constraints, "structure": structure, "coverage": coverage}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.physics", description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="default: 0 1 2")
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    for name in options.suites:
+        suite = SUITES[name]
+        print(f"\n## {name}\n\n| {' | '.join(suite.COLUMNS)} |\n|{'---|' * len(suite.COLUMNS)}")
+        for row in suite.rows(options.seeds):
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
