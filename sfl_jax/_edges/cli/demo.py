@@ -10,7 +10,6 @@ from ...reference import field_error, van_der_pol
 from .shell import interruptible
 
 _RUNS, _SAMPLES, _NOISE = 8, 64, 0.02
-_NAMES = ("x", "v")
 
 
 def demo() -> None:
@@ -22,11 +21,7 @@ def demo() -> None:
         "Most of the time goes into compiling.\n"
     )
     with interruptible():
-        ts = np.sort(rng.uniform(0, van_der_pol.duration, (_RUNS, _SAMPLES)), axis=1)
-        xs = np.stack([_true_path(rng, times) for times in ts])
-        xs += _NOISE * xs.std(axis=(0, 1)) * rng.standard_normal(xs.shape)
-        model = _fit.fit(Trajectories(ts, xs, state_names=_NAMES))
-
+        model = _fit.fit(measurements(rng))
         grid = np.linspace(0, van_der_pol.duration, _SAMPLES)
         fresh = np.stack([_true_path(rng, grid) for _ in range(_RUNS)])
         # Fixed steps compile sooner than adaptive ones.
@@ -40,6 +35,13 @@ def demo() -> None:
             f"Rollout error: {rollout_error:.2%} of each state's spread\n\n"
             f"That took {time.perf_counter() - began:.0f} s. For your own data: sfl fit TABLE"
         )
+
+
+def measurements(rng: np.random.Generator) -> Trajectories:
+    ts = np.sort(rng.uniform(0, van_der_pol.duration, (_RUNS, _SAMPLES)), axis=1)
+    xs = np.stack([_true_path(rng, times) for times in ts])
+    xs += _NOISE * xs.std(axis=(0, 1)) * rng.standard_normal(xs.shape)
+    return Trajectories(ts, xs, state_names=("x", "v"))
 
 
 def _true_path(rng: np.random.Generator, ts: np.ndarray) -> np.ndarray:

@@ -44,7 +44,7 @@ def rollouts(
     with jax.enable_x64(has_float64()):
         model = model.widened()
         pairs = list(zip(starts(model, shown), grids, strict=True))
-        paths = [_simulate(model, x0, grid.elapsed, grid.us) for x0, grid in pairs]
+        paths = jax.device_get([_simulate(model, x0, grid.elapsed, grid.us) for x0, grid in pairs])
         bands = [_band(model, x0, grid, draws) for x0, grid in pairs]
 
     names, states = model.state_names + model.input_names, len(model.state_names)
@@ -66,8 +66,7 @@ def rollouts(
         for axes, levels in zip(column[states:], () if run.us is None else run.us.T, strict=True):
             steps = "steps-post" if model.input_mode == "held" else "default"
             axes.plot(sampled, levels, color=MUTED, drawstyle=steps)
-        stopped = "" if path.ok else f": stopped at {origins[k] + float(path.reached):.4g}"
-        column[0].set_title(f"run {numbers[k]}{stopped}", fontsize="medium")
+        column[0].set_title(f"run {numbers[k]}{_endings(fine, path, band)}", fontsize="medium")
         column[-1].set_xlabel(time_label)
     for axes, name in zip(grid[:, 0], names, strict=True):
         axes.set_ylabel(literal(name), wrap=True)
@@ -87,7 +86,7 @@ def _refined(run: Run, input_mode: str | None) -> Run:
 
 def _simulate(model: Field, x0: Any, ts: Any, us: Any) -> Rollout:
     # As accurate as a picture needs, and quick to give up on a field that diverges.
-    return model.simulate(x0, ts, us, rtol=1e-6, max_steps=10_000 + 20 * len(ts))
+    return model.simulate(x0, ts, us, rtol=1e-5, max_steps=1000 + 10 * len(ts))
 
 
 @eqx.filter_jit
@@ -100,9 +99,18 @@ def _band(model: Field, x0: np.ndarray, grid: Run, draws: int) -> np.ndarray | N
         return None
     keys = jax.random.split(jax.random.key(0), draws)
     paths = np.asarray(_sampled_paths(model, keys, x0, grid.elapsed, grid.us))
-    # A draw that has diverged could be anywhere, so it widens the band on both sides.
-    low = np.quantile(np.nan_to_num(paths, nan=-1e30), 0.05, axis=0)
-    return np.stack([low, np.quantile(np.nan_to_num(paths, nan=1e30), 0.95, axis=0)])
+    # Once many draws have diverged, the survivors would make the model look surer than it is.
+    holds = np.isnan(paths).any(axis=2).mean(axis=0) <= 0.1
+    band = np.full((2, *paths.shape[1:]), np.nan)
+    band[:, holds] = np.nanquantile(paths[:, holds], [0.05, 0.95], axis=0)
+    return band
+
+
+def _endings(ts: np.ndarray, path: Rollout, band: np.ndarray | None) -> str:
+    notes = "" if path.ok else f", stopped at {ts[0] + float(path.reached):.4g}"
+    if band is not None and (lost := np.isnan(band[0, :, 0])).any():
+        notes += f", draws diverge at {ts[lost][0]:.4g}"
+    return notes
 
 
 def _keep_in_view(axes: Any, values: np.ndarray) -> None:

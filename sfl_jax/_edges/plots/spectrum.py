@@ -27,14 +27,14 @@ def spectrum(model: Field, data: Trajectories) -> "Figure":
         model = model.widened()
         recipe, dtype = model.recipe, jax.dtypes.canonicalize_dtype(float)
         windows = make_windows(as_dtype(completed(model, data), dtype), recipe.stencil)
-        filter = recipe.filter or Tikhonov(1 / int(windows.count))
-        path = solve_path(windows, model.kernel, filter, noise=recipe.noise, solver=recipe.solver)
-        values = np.asarray(path.spectrum)
-        largest = values.max()
+        filter = recipe.filter or Tikhonov(1 / int(windows.count))  # pyright: ignore[reportCallIssue]
+        options = {name: getattr(recipe, name) for name in ("noise", "penalty", "solver")}
+        values = np.asarray(solve_path(windows, model.kernel, filter, **options).spectrum)
+        largest = values.max() or 1.0  # A sparse model may have no terms at all.
         lam = float(filter.strength(largest))
         # Below this, eigenvalues are rounding.
         floor = 10 * np.finfo(dtype).eps * largest
-        ticks = np.geomspace(min(values[values > floor].min(), lam / 100), largest, 400)
+        ticks = np.geomspace(values[values > floor].min(initial=lam / 100), largest, 400)
         kept = ticks * np.asarray(filter(ticks, largest))
         freedom = np.sum(values * np.asarray(filter(values, largest)))
 

@@ -47,8 +47,8 @@ def load(path: PathLike, *, known: Any = None, **parts: Any) -> Any:
         path: The file.
         known: The `known` that the model was fitted with. A module gets its saved arrays back,
             so any instance of the same shape will do.
-        parts: Likewise for anything else that you wrote, such as `kernel=MyKernel()`, `J=`, or
-            `custom={"name": term}`. If one is missing, the error gives its keyword.
+        parts: Likewise for anything else that you wrote, such as `kernel=MyKernel()`, `J=`,
+            `operator=` or `custom={"name": term}`. If one is missing, the error names it.
     """
     model, missing = read_model(path, parts if known is None else parts | {"known": known})
     if missing:

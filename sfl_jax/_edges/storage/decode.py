@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._models import Field
 from ..._numerics.trees import as_module
-from .schema import field_names, library_classes, migrated
+from .schema import library_classes, migrated, signature
 
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -66,12 +66,11 @@ class Decoder:
         return array.copy()
 
     def _module(self, name: str, fields: dict[str, Any]) -> Any:
-        if name not in self.classes:
-            raise ValueError(f"this release has no class {name!r}")
-        if odd := fields.keys() ^ field_names(self.classes[name]):
-            raise ValueError(f"{name} differs from this release's in its field {min(odd)!r}")
+        cls = self.classes.get(signature(name, fields))
+        if cls is None:
+            raise ValueError(f"this release has no class {signature(name, fields):.300}")
         # Constructors take other arguments than the fields, such as values for their logarithms.
-        module = object.__new__(self.classes[name])
+        module = object.__new__(cls)
         for field, value in fields.items():
             object.__setattr__(module, field, value)
         x64 = jax.dtypes.canonicalize_dtype(float) == np.float64

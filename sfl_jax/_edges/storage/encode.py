@@ -34,10 +34,10 @@ class Encoder:
         """`place` is the name of the field that holds `value`."""
         if isinstance(value, np.integer | np.bool_):  # Such as a static count from NumPy.
             value = value.item()
+        if eqx.is_array(value):  # First, because NumPy's float64 is also a `float`.
+            return self._array(value)
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        if eqx.is_array(value):
-            return self._array(value)
         if type(value) is tuple or type(value) is list:
             return {type(value).__name__: [self.encode(item, place) for item in value]}
         if is_library_class(type(value)) and not isinstance(value, Function):

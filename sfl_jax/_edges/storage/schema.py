@@ -1,7 +1,7 @@
 """The classes that a file may name, and how those of older files become today's."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -23,9 +23,14 @@ def migrated(name: str, fields: dict[str, Any], version: int) -> tuple[str, dict
     return name, fields
 
 
+def signature(name: str, fields: Iterable[str]) -> str:
+    """How a file identifies a class. With no module path in it, classes can move between files."""
+    return f"{name}({', '.join(sorted(fields))})"
+
+
 def library_classes() -> dict[str, type]:
-    """The library's own modules by bare name, so that moving one between files changes nothing."""
-    return {cls.__name__: cls for cls in subclasses(eqx.Module) if is_library_class(cls)}
+    classes = filter(is_library_class, subclasses(eqx.Module))
+    return {signature(cls.__name__, field_names(cls)): cls for cls in classes}
 
 
 def is_library_class(cls: type) -> bool:
