@@ -1,0 +1,167 @@
+import io
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest.mock import Mock
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from sfl_jax import load, read_table, save
+from sfl_jax._edges.cli import app
+from sfl_jax._edges.cli.demo import measurements
+from sfl_jax._numerics.trees import replace
+from tests.edges.samples import FOLDER, spirals
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("exact", "driven", "known", "fitted"):
+        shutil.copy(FOLDER / "v1" / f"{name}.sfl", tmp_path)
+    data = spirals(inputs=True, samples=32)
+    columns = {"t": data.ts, "q": data.xs[..., 0], "v": data.xs[..., 1], "u0": data.us}
+    table = {name: column.ravel() for name, column in columns.items()}
+    pd.DataFrame({"run": np.repeat(["a", "b"], 32)} | table).to_csv("runs.csv", index=False)
+
+
+def sfl(line):
+    return CliRunner().invoke(app, line, catch_exceptions=False)
+
+
+def simulated(line):
+    result = sfl(f"simulate {line}")
+    assert result.exit_code == 0, result.output
+    return pd.read_csv(io.StringIO(result.stdout))
+
+
+def test_fit_learns_from_a_table():
+    data = measurements(np.random.default_rng(0))  # The demo's, to share its compiled code.
+    rows = np.column_stack([np.repeat(range(8), 64), data.ts.ravel(), data.xs.reshape(-1, 2)])
+    pd.DataFrame(rows, columns=["run", "t", "x", "v"]).to_csv("lab.csv", index=False)
+    result = sfl("fit lab.csv --trajectory run --no-plot")
+    assert "Rollout error" in result.stdout and "dv/dt = " in result.stdout
+    assert result.stdout == sfl("show lab.sfl").stdout
+    np.testing.assert_allclose(load("lab.sfl")([1.0, 1.0]), [1, -1], atol=0.03)
+    assert not Path("lab.png").exists()
+
+
+def test_fit_passes_its_options_on_and_plots(monkeypatch):
+    fit = Mock(return_value=load("fitted.sfl"))
+    monkeypatch.setattr("sfl_jax._fit.fit", fit)
+    sfl("fit runs.csv --states q --trajectory run --order 2 --positive -o exact.sfl --force")
+    assert fit.call_args.kwargs == {"order": 2, "hidden": 0, "positive": True, "affine": True}
+    assert load("exact.sfl").state_names == ("q", "q_dot")
+    assert Path("exact.png").read_bytes().startswith(b"\x89PNG")
+
+    driven = "--states v,q --inputs u0 --input-mode smooth --no-affine --hidden 1"
+    sfl(f"fit runs.csv --trajectory run --no-plot {driven}")
+    (data,), options = fit.call_args
+    assert (data.state_names, data.input_names, data.input_mode) == (("v", "q"), ("u0",), "smooth")
+    assert options == {"order": 1, "hidden": 1, "positive": False, "affine": False}
+
+
+def test_the_demo_finds_the_equations():
+    output = sfl("demo").stdout
+    assert "x**2*v" in output.split("Learned:")[1]
+    errors = [float(share) for share in re.findall(r"error: ([\d.]+)%", output)]
+    assert len(errors) == 2 and max(errors) < 3
+
+
+def test_simulate_matches_the_library():
+    table = simulated("driven.sfl --start 2.5,-0.1 --until 2 --samples 32 --input 0.5")
+    rollout = load("driven.sfl").simulate([2.5, -0.1], table["t"], np.full(32, 0.5))
+    assert list(table) == ["t", "q", "v"] and table["t"].iloc[-1] == 2
+    np.testing.assert_allclose(table[["q", "v"]], rollout.xs, atol=1e-7)
+
+
+def test_simulate_takes_inputs_from_a_plan():
+    plan = pd.DataFrame({"t": np.arange(32) / 10 + 5, "u0": np.arange(32) > 9})
+    plan.astype(float).to_csv("plan.csv", index=False)
+    table = simulated("driven.sfl --start 2.5,0 --table plan.csv")
+    rollout = load("driven.sfl").simulate([2.5, 0], plan["t"], plan["u0"])
+    np.testing.assert_allclose(table, np.column_stack([plan["t"], rollout.xs]), atol=1e-7)
+
+
+def test_simulate_finds_unmeasured_starts_in_a_table():
+    table, measured = (
+        simulated("fitted.sfl --table runs.csv --trajectory run"),
+        pd.read_csv("runs.csv"),
+    )
+    assert list(table) == ["run", "t", "q", "q_dot"]
+    np.testing.assert_allclose(table.iloc[:, 1:], measured[["t", "q", "v"]], atol=0.06)
+
+
+def test_names_stay_text_in_a_spreadsheet_and_read_back():
+    names = ("=1+1", "t")
+    save("odd.sfl", replace(load("driven.sfl"), state_names=names))
+    sfl("simulate odd.sfl --start 2,0 --until 1 --samples 32 --input 0 -o odd.csv")
+    assert Path("odd.csv").read_text().startswith("t_,'=1+1,t\n")
+    assert read_table("odd.csv", time="t_", states=names).xs[0, 0].tolist() == [2, 0]
+
+
+def test_a_rollout_that_stops_is_written_in_part_and_fails():
+    model = load("driven.sfl")
+    expansion = replace(model.expansion, coefficients=model.expansion.coefficients * np.nan)
+    save("bad.sfl", replace(model, expansion=expansion))
+    result = sfl("simulate bad.sfl --start 2,0 --until 1 --samples 32 --input 0")
+    assert (result.exit_code, result.stdout) == (1, "t,q,v\n0.0,2.0,0.0\n")
+    assert "stopped at t = " in result.stderr
+
+
+def test_show_works_without_the_users_code():
+    result = sfl("show known.sfl")
+    assert result.exit_code == 0 and "States: q, v" in result.stdout and "`known=" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit absent.csv", "no file absent.csv"),
+        ("fit runs.csv", "`--trajectory`. If these rows are one run, pass `--merge`"),
+        ("fit runs.csv --states q,w", "no column 'w'"),
+        ("fit runs.csv --inputs u0", "`--input-mode 'held'`"),
+        ("fit runs.csv -o exact.sfl", "exact.sfl exists.*--force"),
+        ("fit runs.csv -o runs.csv --force", "also read or written"),
+        ("fit runs.csv -o same.png", "also read or written"),
+        ("fit runs.csv -o absent/a.sfl", "create the folder"),
+        ("fit runs.csv -o .", "is a folder"),
+        ("fit runs.csv --plot a.doc", "must end in one of"),
+        ("show runs.csv", "not a model file"),
+        ("show absent.sfl", "absent.sfl"),
+        ("simulate exact.sfl", "Give either `--start`.*q, v"),
+        ("simulate exact.sfl --start 1,x --until 1", "needs 2 finite numbers"),
+        ("simulate exact.sfl --start 1,0 --until 1 --input 1", "no inputs"),
+        ("simulate driven.sfl --start 1,0 --until 1", "`--input` needs 1"),
+        ("simulate known.sfl --start 1,0 --until 1", "your own code"),
+        ("simulate exact.sfl --start 1,0 --until 1 -o runs.csv", "exists"),
+    ],
+)
+def test_an_error_is_one_line_and_touches_no_file(line, message):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    result = sfl(line)
+    assert result.exit_code == 1 and not result.stdout
+    assert re.fullmatch(f"Error: .*{message}.*\n", result.stderr)
+    assert before == {path: path.read_bytes() for path in Path().iterdir()}
+
+
+def test_ctrl_c_stops_a_fit_at_once():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A test runner in the background passes on that it ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen([sys.executable, "-m", "sfl_jax", "demo"], **pipes) as process:
+        signal.signal(signal.SIGINT, previous)
+        try:
+            assert process.stdout.readline() == "Truth:\n"
+            time.sleep(1)
+            process.send_signal(signal.SIGINT)
+            _, errors = process.communicate(timeout=5)
+        finally:
+            process.kill()
+    assert process.returncode == -signal.SIGINT and "Traceback" not in errors
