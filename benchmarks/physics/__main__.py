@@ -6,7 +6,13 @@ import jax
 
 from . import constraints, coverage, structure
 
-SUITES = {"constraints": constraints, "structure": structure, "coverage": coverage}
+SUITES = {
+    "constraints": (constraints.COLUMNS, constraints.rows),
+    "structure": (structure.COLUMNS, structure.rows),
+    "scarce_structure": (structure.COLUMNS, structure.scarce_rows),
+    "coverage": (coverage.COLUMNS, coverage.rows),
+    "smooth_coverage": (coverage.COLUMNS, coverage.smooth_rows),
+}
 
 
 def main():
@@ -16,9 +22,9 @@ def main():
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     for name in options.suites:
-        suite = SUITES[name]
-        print(f"\n## {name}\n\n| {' | '.join(suite.COLUMNS)} |\n|{'---|' * len(suite.COLUMNS)}")
-        for row in suite.rows(options.seeds):
+        columns, rows = SUITES[name]
+        print(f"\n## {name}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+        for row in rows(options.seeds):
             print(f"| {' | '.join(row)} |", flush=True)
 
 

@@ -9,7 +9,7 @@ import sfl_jax as sfl
 
 from .draws import states_of, training_and_fresh
 
-COLUMNS = ("Law", "Imposed by", "Exact", "LowRank(64)")
+COLUMNS = ("Law", "Imposed by", "Exact", "LowRank(64)", "Field error")
 J, R = np.array([[0.0, 1.0], [-1.0, 0.0]]), np.diag([0.0, 0.15])
 NOISE = 0.03
 undamped = sfl.reference.System(lambda a, w: (w, -jnp.sin(a)), (-2, -0.8), (2, 0.8), 12)
@@ -65,7 +65,7 @@ def rows(seeds):
         (divergence, undamped, base, "nothing"),
     ]
     for law, system, kernel, means in cases:
-        worst = np.zeros(2)
+        worst, errors = np.zeros(2), []
         for seed in seeds:
             data, fresh = training_and_fresh(law.__name__, system, seed, runs=4, noise=NOISE)
             windows, noise = sfl.make_windows(data), sfl.Noise(NOISE * states_of(data).std(axis=0))
@@ -75,5 +75,7 @@ def rows(seeds):
                 if means == "project":
                     model = sfl.project(model, sfl.DivergenceFree())
                 worst[k] = np.maximum(worst[k], violation(law, model, states_of(fresh)))
+                errors.append(sfl.reference.field_error(model, system, fresh))
         name = law.__name__.replace("_", " ")
-        yield name, means or type(kernel).__name__, *(f"{value:.0e}" for value in worst)
+        figures = *(f"{value:.0e}" for value in worst), f"{np.exp(np.mean(np.log(errors))):.3f}"
+        yield name, means or type(kernel).__name__, *figures

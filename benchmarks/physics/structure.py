@@ -35,19 +35,25 @@ def kernels():
     }
 
 
-def measure(kernel, name, seed):
+def measure(kernel, name, seed, samples):
     """The field error and, if the kernel learns it, the relative error of the damping."""
     system = sfl.reference.SYSTEMS[name]
-    data, fresh = training_and_fresh(name, system, seed, runs=3, noise=0.03)
+    data, fresh = training_and_fresh(name, system, seed, runs=3, samples=samples, noise=0.03)
     model = sfl.fit(data, kernel=kernel)
     damping = model.kernel.R[1, 1] if isinstance(kernel, sfl.PortHamiltonian) else np.nan
     return sfl.reference.field_error(model, system, fresh), abs(damping / DAMPING[name] - 1)
 
 
-def rows(seeds):
+def rows(seeds, samples=64):
     for label, kernel in kernels().items():
-        results = np.array([[measure(kernel, name, seed) for seed in seeds] for name in DAMPING])
+        results = np.array(
+            [[measure(kernel, name, seed, samples) for seed in seeds] for name in DAMPING]
+        )
         errors = np.exp(np.log(results[..., 0]).mean(axis=1))
         yield label, *(f"{error:.4f}" for error in errors)
         if isinstance(kernel, sfl.PortHamiltonian):
             yield "its worst damping error", *(f"{x:.1%}" for x in results[..., 1].max(axis=1))
+
+
+def scarce_rows(seeds):
+    return rows(seeds, samples=16)

@@ -13,7 +13,7 @@ from .._models import Field
 from .._numerics.band import Band, pad_axis
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
 from .._numerics.trees import as_dtype, compiled, replace
-from .._numerics.wide_trees import first_largest, with_remainder
+from .._numerics.wide_trees import with_remainder
 from .._solvers import AbstractSolver, AbstractSystem, Covariance, Expansion, LinearProblem, LowRank
 from .._solvers.penalty import check_channels, given_points
 from .linear import expect
@@ -42,7 +42,7 @@ def project(
         field: From `solve` or `fit`.
         kernel: Used as it is, except that a physics kernel which was given no `kernel=` is sized
             to the field.
-        filter: By default, `Tikhonov` with the best cross-validation score.
+        filter: By default, the strongest `Tikhonov` within twice the best `gcv` score.
         points: The states at which the fields are to agree. By default, the field's centres and
             points between neighbouring ones.
         inputs: The inputs at those states.
@@ -169,4 +169,5 @@ def _cross_validated(system: AbstractSystem) -> Tikhonov:
         100 * jnp.finfo(largest.dtype).eps, 0.01, 24, dtype=largest.dtype
     )
     scores = lax.map(lambda lam: system.solve(Tikhonov(lam), eigensystem, with_gcv=True).gcv, lams)
-    return Tikhonov(lams[first_largest(-scores)])
+    # What breaks the law is error, so following the rest more closely than that gains nothing.
+    return Tikhonov(jnp.max(jnp.where(scores <= 2 * jnp.nanmin(scores), lams, lams[0])))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -84,7 +84,7 @@ class Gradients(AbstractKernel):
 
 @compiled
 def _heights(
-    coupling: Callable[[Points], Coupling], sample: Points, spread: Array, amplitude: Array
+    coupling: Callable[[Points], Coupling], sample: Points, spread: Any, amplitude: Any
 ) -> Float[Array, "*potentials"]:
     """How much each potential must vary to give the rows that it feeds this amplitude."""
     # A potential changes by its height over about two spreads.

@@ -47,7 +47,7 @@ class _LearnedDamping(eqx.Module):
     units: Float[Array, "*n"] = fixed()  # Of the root of each diagonal entry.
 
     @classmethod
-    def suited_to(cls, exchange: Float[Array, "points n n"], spread: Array) -> "_LearnedDamping":
+    def suited_to(cls, exchange: Float[Array, "points n n"], spread: Any) -> "_LearnedDamping":
         """For these values of `J`, on states of this spread."""
         rates = jnp.sqrt(jnp.mean(exchange**2, axis=0) @ spread**-2) / spread
         typical = jnp.where(rates.max() > 0, rates.max(), jnp.mean(spread**-2))
@@ -201,7 +201,7 @@ class PortHamiltonian(AbstractConstrained):
             exchange = _on_points(structure.J, "J", scales.sample.x)
             damping = _suited_damping(exchange, scales.spread[: scales.states])
             drift = replace(drift, coupling=_Structure(structure.J, damping))
-        return AbstractConstrained.scaled_to(replace(self, drift=drift), scales)
+        return super(PortHamiltonian, replace(self, drift=drift)).scaled_to(scales)
 
 
 def energy_prior(states: int) -> AbstractKernel:

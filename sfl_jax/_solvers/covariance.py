@@ -25,7 +25,7 @@ class Whitener(eqx.Module):
     carried: Blocks | None
 
     def __call__(self, columns: Columns) -> Columns:
-        if self.own is None:
+        if self.own is None or self.carried is None:
             return columns
         blocks, _, size, _ = self.own.shape
         stacked = jnp.moveaxis(columns.reshape(len(columns), blocks, size, -1), 1, 0)

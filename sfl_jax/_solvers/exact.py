@@ -111,7 +111,7 @@ class _PenaltyRows(NamedTuple):
     def of(cls, penalty: Penalty, problem: LinearProblem, kernel: AbstractKernel) -> "_PenaltyRows":
         forced = problem.forcing @ jnp.moveaxis(penalty.sections(kernel, problem.nodes), 0, 2)
         rows = forced.shape[-1]
-        own = penalty.design(lambda weights: PenaltyExpansion(kernel, penalty, weights), rows)
+        own = penalty.design(lambda weights: PenaltyExpansion(kernel, weights, penalty), rows)
         return cls(penalty, forced.reshape(1, -1, rows), own[None])
 
     @property
@@ -176,7 +176,7 @@ class ExactSystem(AbstractSystem):
         added = ()
         if self.extra is not None:
             weights = filtered[0, size:, 0] / problem.count
-            added = (PenaltyExpansion(self.kernel, self.extra.penalty, weights),)
+            added = (PenaltyExpansion(self.kernel, weights, self.extra.penalty),)
         return Expansion(self.kernel, problem.nodes, at_nodes, False, added)
 
     def eigensystem(self) -> Eigensystem:

@@ -68,8 +68,8 @@ class Penalty(eqx.Module):
 
     operator: Callable[..., Any]
     log_weight: Float[Array, ""]
-    points: Points | None = fixed()
     count: int = eqx.field(static=True)
+    points: Points | None = fixed()
 
     def __init__(
         self,
@@ -153,8 +153,8 @@ class PenaltyExpansion(eqx.Module):
     """A weighted sum of a penalty's `sections`."""
 
     kernel: AbstractKernel
-    penalty: Penalty = fixed()
     coefficients: Float[Array, " rows"]
+    penalty: Penalty = fixed()
 
     def __call__(self, points: Points) -> Float[Array, "points n"]:
         return jnp.tensordot(self.coefficients, self.penalty.sections(self.kernel, points), 1)

@@ -93,12 +93,12 @@ class LinearProblem(eqx.Module):
         if covariance is not None:
             ones = jnp.ones((extra, *covariance.variance.shape[1:]), covariance.variance.dtype)
             covariance = Covariance(pad(covariance.root), jnp.vstack([covariance.variance, ones]))
-        return LinearProblem(
-            jax.tree.map(lambda z: pad_axis(z, more_nodes, mode="edge"), self.nodes),
-            pad_axis(self.used, more_nodes),
-            *pad((self.forcing, self.labels, self.valid)),
-            covariance,
-            self.penalty,
+        return replace(
+            self,
+            nodes=jax.tree.map(lambda z: pad_axis(z, more_nodes, mode="edge"), self.nodes),
+            used=pad_axis(self.used, more_nodes),
+            covariance=covariance,
+            **pad({"forcing": self.forcing, "labels": self.labels, "valid": self.valid}),
         )
 
     def split(self, height: int) -> "LinearProblem":

@@ -6,6 +6,7 @@ import sfl_jax as sfl
 from tests.physics.common import (
     FLIP,
     FRESH,
+    FRESH_INPUTS,
     NOISE,
     SOLVERS,
     STARTS,
@@ -27,7 +28,7 @@ def test_projection_removes_divergence_and_error_in_any_units():
 
     projected = sfl.project(model, sfl.DivergenceFree())
     sources = jax.jit(jax.vmap(lambda x: divergence(projected, x)))(points)
-    assert np.abs(sources).max() < 1e-7
+    assert np.abs(sources).max() < 1e-9
     assert rms(projected(points) / units - truth) < 0.9 * rms(model(points) / units - truth)
     with pytest.raises(ValueError, match="no posterior"):
         projected.std(points)
@@ -51,6 +52,16 @@ def test_on_symmetric_points_it_is_the_group_average_with_its_gradient():
     for actual, expected in jax.jit(lambda offset: jax.jvp(both, (offset,), (1.0,)))(0.3):
         np.testing.assert_allclose(actual, expected, atol=1e-6)
         assert np.abs(expected).max() > 1
+
+
+def test_centres_at_a_single_input_still_carry_the_gain():
+    # `fit` picks such centres.
+    solver = sfl.LowRank(24, sfl.Points(1.3 * FRESH, np.full((24, 1), 0.2)))
+    kernel = sfl.Equivariant(FLIP, sfl.RBF([2.0, 4.0], 4.0), inputs=[1, -1])
+    model = sfl.solve(pendulum_windows(inputs=True), kernel, noise=sfl.Noise(NOISE), solver=solver)
+    projected = sfl.project(model, sfl.ControlAffine(sfl.Polynomial(5), sfl.Polynomial(0)))
+    for field in (model, projected):
+        assert rms(field(FRESH, FRESH_INPUTS) - pendulum(FRESH, FRESH_INPUTS)) < 0.03
 
 
 def test_points_must_suit_the_field():
