@@ -23,7 +23,9 @@ class AbstractFilter(eqx.Module):
             if it has a jump.
     """
 
-    qualification: eqx.AbstractVar[float]
+    @property
+    @abc.abstractmethod
+    def qualification(self) -> float: ...
 
     @property
     def lipschitz_exponent(self) -> float | None:
@@ -49,9 +51,6 @@ class AbstractFilter(eqx.Module):
 class _AbstractThreshold(AbstractFilter):
     log_lam: Float[Array, ""]
 
-    def __init__(self, lam: ArrayLike):
-        self.log_lam = log_positive(lam, "lam")
-
     @property
     def lam(self) -> Float[Array, ""]:
         return jnp.exp(self.log_lam)
@@ -62,6 +61,9 @@ class _AbstractThreshold(AbstractFilter):
 
 class Tikhonov(_AbstractThreshold):
     """Ridge regression, `1 / (s + lam)`: the only filter with a Gaussian posterior."""
+
+    def __init__(self, lam: ArrayLike):
+        self.log_lam = log_positive(lam, "lam")
 
     @property
     def qualification(self) -> float:
@@ -101,6 +103,9 @@ class IteratedTikhonov(_AbstractThreshold):
 class GradientFlow(_AbstractThreshold):
     """Gradient descent in continuous time, stopped at `1 / lam`."""
 
+    def __init__(self, lam: ArrayLike):
+        self.log_lam = log_positive(lam, "lam")
+
     @property
     def qualification(self) -> float:
         return math.inf
@@ -115,6 +120,9 @@ class SpectralCutoff(_AbstractThreshold):
     The result is piecewise constant in `lam`, so its gradient in `lam` is zero: choose `lam`
     with `solve_path`.
     """
+
+    def __init__(self, lam: ArrayLike):
+        self.log_lam = log_positive(lam, "lam")
 
     @property
     def qualification(self) -> float:

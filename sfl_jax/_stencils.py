@@ -6,7 +6,7 @@ window; callers `vmap` it.
 
 import abc
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import jax
@@ -28,8 +28,18 @@ class Coefficients(NamedTuple):
 class AbstractStencil(eqx.Module):
     """A rule that relates the states in a window to the field at the same nodes."""
 
-    nodes: eqx.AbstractVar[int]
-    order: eqx.AbstractVar[int]  # On any grid.
+    if TYPE_CHECKING:  # A type checker would take the abstract variable for an argument.
+
+        @property
+        def nodes(self) -> int: ...
+
+    else:
+        nodes: eqx.AbstractVar[int]
+
+    @property
+    @abc.abstractmethod
+    def order(self) -> int:
+        """On any grid."""
 
     @property
     def anchor(self) -> int:
@@ -130,7 +140,7 @@ class CentredAdams(AbstractStencil):
     It has the smallest error constant and the least bias from noise, so it is the first choice.
     """
 
-    nodes: int = eqx.field(static=True, default=4)
+    nodes: int = eqx.field(static=True)
 
     def __check_init__(self):
         require_count(self.nodes, "nodes", 2)

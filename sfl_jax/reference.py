@@ -117,7 +117,7 @@ def _flows(f: Any, x0: Array, origins: Array, elapsed: Array, us: Any, mode: Any
             given,
             inputs=int(given is not None) if levels is None else levels.shape[-1],
             input_mode=mode,
-            rtol=max(1e-13, 2 * float(jnp.finfo(start.dtype).eps)),
+            rtol=max(1e-12, 2 * float(jnp.finfo(start.dtype).eps)),
         )
         return rollout.xs, levels if law is None else jax.vmap(shifted)(ts, rollout.xs), rollout.ok
 

@@ -3,15 +3,19 @@
 import os
 from pathlib import Path
 
-# Tests are small, so compiling takes longer than running.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
 import numpy as np
 import pytest
 
+from sfl_jax._fit.compiling import cpu_options
+
 ROOT = Path(__file__).parents[1]
+
+# Tests are small, so compiling takes longer than running.
+_FLAGS = (f"--{name}={str(value).lower()}" for name, value in cpu_options(optimise=False).items())
+os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_compilation_cache_dir", str(ROOT / ".jax_cache"))

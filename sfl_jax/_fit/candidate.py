@@ -8,17 +8,18 @@ import numpy as np
 
 from .._estimators.linearised import nodes_at
 from .._kernels import Points
-from .._numerics.trees import compiled, replace
+from .._numerics.trees import replace
 from .._solvers import Expansion
 from .._solvers.centres import farthest_points
+from .compiling import cold_program
 from .layout import Layout, adapted_layout
 from .optimise import minimise
 from .step import Estimate, Hyperparameters, Scored, field_slopes, scored_step
 from .tuning import Space, noise_floor, noise_shares
 
-_OUTLIER_DEVIATIONS = 4.5
+OUTLIER_DEVIATIONS = 4.5
 # Smaller misses than this share of the spread are the model's own, however clean the data.
-_LEAST_OUTLIER = 0.01
+LEAST_OUTLIER = 0.01
 
 
 class Candidate(NamedTuple):
@@ -57,6 +58,11 @@ class Candidate(NamedTuple):
         """How many of the weights the data determines."""
         precision = np.asarray(self.scored.step.posterior.precision)
         return float(np.sum(1 - np.diagonal(np.linalg.inv(precision), axis1=1, axis2=2)))
+
+    @property
+    def negligible(self) -> float:
+        """A change in the score, in nats, that is not worth another step."""
+        return 0.1 + 1e-4 * self.layout.recording.samples.xs.size
 
     @property
     def hyper(self) -> Hyperparameters:
@@ -111,7 +117,7 @@ class Candidate(NamedTuple):
             current = after_step(
                 current.moved(scored, 1.0 if small and previous is None else share)
             )
-            if abs(value - last_value) < 0.2:
+            if abs(value - last_value) < 2 * self.negligible:
                 break
             previous, last_value = move, value
         return current
@@ -134,7 +140,7 @@ class Candidate(NamedTuple):
 
         low, high = (np.where(held, start, bound) for bound in (space.low_at(start), space.high))
         scaled = (x / space.unit for x in (start, low, high, space.longest))
-        point, value, (scored, cost) = minimise(objective, *scaled, evaluations, tolerance=0.1)
+        point, value, (scored, cost) = minimise(objective, *scaled, evaluations, self.negligible)
         if not np.isfinite(value):
             return self._replace(scored=scored)
         tuned = self.changed(hyper=unpack(point * space.unit))._replace(cost=cost)
@@ -158,10 +164,10 @@ class Candidate(NamedTuple):
                 continue
             sizes = np.pad(surprise[rows, state], 1)
             # Outliers inflate the tuned noise, so they are judged against the median instead.
-            limit = _OUTLIER_DEVIATIONS * max(np.median(sizes) / 0.6745, 0.8)
+            limit = OUTLIER_DEVIATIONS * max(np.median(sizes) / 0.6745, 0.8)
             peak = (sizes[1:-1] >= np.maximum(sizes[:-2], sizes[2:])) | (distrust[rows, state] > 0)
             suspect[rows, state] = peak & (sizes[1:-1] > limit)
-        suspect &= np.abs(misses) > _LEAST_OUTLIER * self.estimate.spread
+        suspect &= np.abs(misses) > LEAST_OUTLIER * self.estimate.spread
         return self.changed(distrust=np.where(suspect, misses**2, 0))
 
     def on(self, layout: Layout) -> "Candidate":
@@ -171,10 +177,10 @@ class Candidate(NamedTuple):
         moved = self._replace(layout=layout).changed(distrust=distrust)
         return moved.at(np.asarray(layout.grid.chain.xs), self.estimate.expansion)
 
-    def regridded(self) -> "Candidate":
+    def regridded(self, most_nodes: int) -> "Candidate":
         tolerance = max(self.noise_share / 100, noise_floor())
         states, slopes = np.asarray(self.estimate.states), np.asarray(self.estimate.slopes)
-        return self.on(adapted_layout(self.layout, states, slopes, tolerance))
+        return self.on(adapted_layout(self.layout, states, slopes, tolerance, most_nodes))
 
     def recentred(self) -> "Candidate":
         estimate = self.estimate
@@ -187,7 +193,7 @@ def pick_centres(layout: Layout, states: Any, rank: int) -> Points:
     return _pick_centres(layout.windows, states, rank, layout.recording.scales.affine)
 
 
-@compiled
+@cold_program
 def _pick_centres(windows: Any, states: Any, rank: int, affine: bool) -> Points:
     nodes = nodes_at(windows, states)
     if affine:  # The kernels see the states only, so the inputs must not steer the choice.

@@ -1,5 +1,6 @@
 """From the chosen candidate to a model: the solve on all the data, and the report."""
 
+import itertools
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._models import CANDIDATES, Field, Positivity, Recipe, Report
 from .._numerics.status import MESSAGES, Status
 from .._numerics.trees import replace
 from .._solvers import AbstractSolver, LowRank
-from .candidate import Candidate
+from .candidate import LEAST_OUTLIER, OUTLIER_DEVIATIONS, Candidate, pick_centres
 from .choice import Choice
 from .layout import lay_out, usual_parts
 from .library import MONOMIAL_SLOTS
@@ -21,7 +22,9 @@ from .recording import Recording
 from .step import Step, step
 from .tuning import noise_shares, noise_units
 
-_FULL_DATA_STEPS = 8
+_FULL_DATA_STEPS = 6
+# All the data supports more detail than the part that was used for tuning.
+_RANK_GROWTH = 2
 
 
 def finished_model(
@@ -37,8 +40,9 @@ def finished_model(
     tuned = best = choice.candidates[choice.name]
     result = best.scored.step
     own_solver = LowRank(prior.rank, best.estimate.centres)
-    if best.layout.recording is not recording and choice.name != "first pass":
-        best, result = _on_all_data(best, recording, own_solver)
+    if best.layout.recording is not recording:
+        rank = prior.rank if solver is not None else _RANK_GROWTH * prior.rank
+        best, result, own_solver = _on_all_data(best, recording, rank)
     if solver is None or (isinstance(solver, LowRank) and solver.centres is None):
         solver = own_solver
 
@@ -81,27 +85,31 @@ def finished_model(
     )
 
 
-def _on_all_data(tuned: Candidate, recording: Recording, solver: LowRank) -> tuple[Candidate, Step]:
+def _on_all_data(
+    tuned: Candidate, recording: Recording, rank: int
+) -> tuple[Candidate, Step, LowRank]:
+    """Refine with the tuned hyperparameters, streaming over everything."""
     stencil = tuned.layout.windows.stencil
     layout = lay_out(recording, stencil, usual_parts(recording, stencil), recording.guess)
     states = np.asarray(layout.grid.chain.xs)
     distrust = np.zeros_like(states)
     distrust[layout.position] = recording.spikes**2
-    current = (
-        tuned._replace(layout=layout)
-        .changed(distrust=distrust)
-        .at(states, tuned.estimate.expansion)
-    )
-    for count in range(_FULL_DATA_STEPS):
+    solver = LowRank(rank, pick_centres(layout, states, rank))
+    current = tuned._replace(layout=layout).changed(distrust=distrust)
+    current = current.at(states, tuned.estimate.expansion)
+    limit = max(OUTLIER_DEVIATIONS * tuned.noise_share, LEAST_OUTLIER) * recording.spread
+    for count in itertools.count():
         current.tick()
         result = step(current.estimate, layout.grid, layout.windows, solver, None)
-        move = (np.asarray(result.states) - current.estimate.states) / recording.spread
+        states = np.asarray(result.states)
+        move = np.sqrt(np.mean(((states - current.estimate.states) / recording.spread) ** 2))
+        misses = np.where(np.asarray(layout.grid.counts) > 0, layout.grid.measured - states, 0)
         # The tuned field is a better guide than one solved from states that are still rough.
-        expansion = result.expansion if count else current.estimate.expansion
-        current = current.at(np.asarray(result.states), expansion)
-        if count and np.sqrt(np.mean(move**2)) < tuned.noise_share / 10:
-            break
-    return current, result  # pyright: ignore[reportPossiblyUnboundVariable]
+        current = current.at(states, result.expansion if count else tuned.estimate.expansion)
+        current = current.changed(distrust=np.where(np.abs(misses) > limit, misses**2, 0))
+        if count == _FULL_DATA_STEPS or (count and not move > tuned.noise_share / 5):
+            return current, result, solver
+    raise AssertionError("unreachable")
 
 
 def _without_slopes(candidate: Candidate, prior: Prior, solved: Any) -> Any:

@@ -1,8 +1,10 @@
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from .._data import Trajectories
 from .._estimators.linear import expect
@@ -16,7 +18,7 @@ from .._solvers import AbstractSolver, LowRank, Noise
 from .._stencils import AbstractStencil
 from .choice import best_candidate
 from .finish import finished_model
-from .layout import default_stencil, first_layout
+from .layout import default_stencil, first_layout, tuning_size
 from .prior import make_prior
 from .progress import progress_bar
 from .recording import Recording, record
@@ -92,7 +94,12 @@ def fit(
     invariants = _invariants(conserve, states)
 
     caller_has_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
-    with jax.enable_x64(caller_has_x64 or has_float64()), progress_bar(progress) as bar:
+    # The host's matrices are small, and idle BLAS threads would spin on the cores that XLA needs.
+    with (
+        jax.enable_x64(caller_has_x64 or has_float64()),
+        progress_bar(progress) as bar,
+        threadpool_limits(1, "blas"),
+    ):
         known, kernel, penalty, noise, filter, solver = as_dtype(
             (as_module(known), kernel, penalty, noise, filter, solver),
             jax.dtypes.canonicalize_dtype(float),
@@ -102,10 +109,14 @@ def fit(
         prior = make_prior(recording, kernel, order, learn, invariants)
         if isinstance(solver, LowRank):
             prior = prior._replace(rank=solver.rank)
-        layout = first_layout(recording, stencil or default_stencil(recording))
+        most_nodes = tuning_size(
+            states, math.prod(prior.coefficient_shape(recording.scales.sample))
+        )
+        layout = first_layout(recording, stencil or default_stencil(recording), most_nodes)
         start = untrained(layout, prior, noise, known, penalty, bar.update)
-        has_all_data = layout.recording is recording
-        choice = best_candidate(start, prior, hidden, has_all_data, bar.set_description_str)
+        # On a part of the data, the nodes must stay as the whole will have them.
+        most_nodes = most_nodes if layout.recording is recording else None
+        choice = best_candidate(start, prior, most_nodes, bar.set_description_str)
         bar.set_description_str("Finishing")
         model = finished_model(
             choice, prior, recording, data, order, filter, solver, invariants if positive else None

@@ -2,18 +2,20 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from .._estimators.grid import Grid, make_grid
 from .._estimators.linearised import grid_windows
-from .._numerics.trees import compiled
 from .._solvers import SEGMENT_ROWS
 from .._stencils import AbstractStencil, CentredAdams
 from .._windows import Windows
+from .compiling import cold_program
 from .recording import Recording, padded
 
-# Hyperparameters are tuned on at most this many nodes.
-TUNING_NODES = SEGMENT_ROWS
+# Equations times squared weights in one tuning step. Past this, a part of the data is used.
+_TUNING_WORK = 3e9
+_PIECES = 8
 _LEAST_NODES = 256
 _STEPS_PER_TIMESCALE = 4
 _MOST_PARTS = 64
@@ -70,12 +72,14 @@ def _rounded_size(nodes: int) -> int:
     return size
 
 
-def usual_parts(recording: Recording, stencil: AbstractStencil) -> np.ndarray:
+def _usual_density(recording: Recording) -> float:
     """Before anything is known of the field: short beside the time scale, and roughly even."""
     longest = min(recording.timescale / _STEPS_PER_TIMESCALE, 1.5 * recording.usual_step)
-    return _parts(
-        recording, least_parts(recording, stencil), 1 / max(longest, recording.usual_step / 8)
-    )
+    return 1 / max(longest, recording.usual_step / 8)
+
+
+def usual_parts(recording: Recording, stencil: AbstractStencil) -> np.ndarray:
+    return _parts(recording, least_parts(recording, stencil), _usual_density(recording))
 
 
 def _filled(recording: Recording, stencil: AbstractStencil, density: Any, size: int) -> np.ndarray:
@@ -107,64 +111,66 @@ def lay_out(
     return Layout(recording, parts, grid, windows)
 
 
-@compiled
+@cold_program
 def _build(samples: Any, guess: Any, parts: Any, stencil: Any, mode: Any) -> tuple[Grid, Windows]:
     grid = make_grid(samples, guess, parts, len(parts), mode)
     return grid, grid_windows(grid, stencil)
 
 
-def first_layout(recording: Recording, stencil: AbstractStencil) -> Layout:
-    """All the data if it fits in the tuning size, and otherwise evenly spread pieces of it."""
-    parts = usual_parts(recording, stencil)
-    nodes = int(np.maximum(parts, 1).sum())
-    if nodes <= TUNING_NODES:
-        size = min(_rounded_size(max(nodes, 2 * len(parts))), TUNING_NODES)
+def tuning_size(states: int, weights: int) -> int:
+    """The most nodes on which to tune a model with this many weights."""
+    size = SEGMENT_ROWS
+    while size > 4 * _LEAST_NODES and size * states * weights**2 > _TUNING_WORK:
+        size //= 2
+    return size
+
+
+def first_layout(recording: Recording, stencil: AbstractStencil, most: int) -> Layout:
+    """All the data if it fits in `most` nodes, and otherwise evenly spread pieces of it."""
+    parts = np.maximum(usual_parts(recording, stencil), 1)
+    if np.maximum(least_parts(recording, stencil), 1).sum() <= most > parts.sum() / 1.5:
+        size = min(_rounded_size(max(parts.sum(), 3 * len(parts) // 2)), most)
         parts = _filled(recording, stencil, 1 / recording.usual_step, size)
         return lay_out(recording, stencil, parts, recording.guess, size)
-    if np.maximum(least_parts(recording, stencil), 1).sum() <= TUNING_NODES > nodes / 1.5:
-        parts = _filled(recording, stencil, 1 / recording.usual_step, TUNING_NODES)
-        return lay_out(recording, stencil, parts, recording.guess, TUNING_NODES)
-    piece = np.cumsum(np.maximum(parts, 1)) // (TUNING_NODES // 16)
-    for count in range(16, 0, -1):
-        wanted = np.round((np.arange(count) + 0.5) / count * piece[-1])
-        subset = recording.select(np.flatnonzero(np.isin(piece, wanted)))
-        parts = usual_parts(subset, stencil)
-        if np.maximum(parts, 1).sum() <= TUNING_NODES:
-            return lay_out(subset, stencil, parts, subset.guess, TUNING_NODES)
-    raise AssertionError("One piece always fits.")
+    # A piece can overrun its share by one interval.
+    piece = np.cumsum(parts) // (most // _PIECES - parts.max() + 1)
+    wanted = np.round((np.arange(_PIECES) + 0.5) / _PIECES * piece[-1] - 0.5)
+    subset = recording.select(np.flatnonzero(np.isin(piece, wanted)))
+    parts = _parts(subset, least_parts(subset, stencil), _usual_density(recording))
+    if parts.sum() > most:  # Cutting left runs so short that they need extra nodes.
+        subset = subset.select(np.flatnonzero(np.cumsum(parts) <= most - stencil.nodes))
+        parts = np.where(subset.samples.linked, parts[: len(subset.guess)], 1)
+    return lay_out(subset, stencil, parts, subset.guess, most)
 
 
 def adapted_layout(
-    layout: Layout, states: np.ndarray, slopes: np.ndarray, tolerance: float
+    layout: Layout, states: np.ndarray, slopes: np.ndarray, tolerance: float, most: int
 ) -> Layout:
     """Move the nodes to where the field changes fast, and add more if truncation calls for them.
 
     A stencil of order `p` errs by about `C (ω h)^p` of the signal, where `ω` is the local rate.
     """
-    recording, stencil, chain = layout.recording, layout.windows.stencil, layout.grid.chain
-    slopes = slopes[layout.windows.nodes_per_sample - 1 :: layout.windows.nodes_per_sample]
-    slopes = slopes * recording.spread / recording.spread[:, None]
-    change = np.linalg.norm(np.roll(slopes, -1, axis=0) - slopes, axis=(1, 2)) / np.asarray(
-        chain.steps
-    )
-    rate = np.abs(np.linalg.eigvals(slopes)).max(axis=1) + np.sqrt(
-        change * np.asarray(chain.linked)
-    )
-    rate = np.maximum(
-        np.maximum.reduceat(rate[: layout.parts.sum()], layout.position), 1 / recording.timescale
-    )
-    constant = max(
-        abs(
-            float(
-                compiled(type(stencil).error_constant)(
-                    stencil, np.arange(stencil.nodes, dtype=float)
-                )
-            )
-        ),
-        1e-3,
-    )
-    density = rate * (constant / tolerance) ** (1 / stencil.order)
+    recording, stencil = layout.recording, layout.windows.stencil
+    constant = max(abs(float(_uniform_error_constant(stencil))), 1e-3)
+    density = _local_rates(layout, slopes) * (constant / tolerance) ** (1 / stencil.order)
     wanted = _parts(recording, least_parts(recording, stencil), density).sum()
-    size = min(max(_rounded_size(int(wanted / 1.5)), layout.size), TUNING_NODES)
+    size = min(max(_rounded_size(int(wanted / 1.5)), layout.size), most)
     parts = _filled(recording, stencil, density, size)
     return lay_out(recording, stencil, parts, states[layout.position], size)
+
+
+@cold_program
+def _uniform_error_constant(stencil: AbstractStencil) -> Any:
+    return stencil.error_constant(np.arange(stencil.nodes))
+
+
+def _local_rates(layout: Layout, slopes: np.ndarray) -> np.ndarray:
+    """For each sample's interval, from the size of the Jacobian and how fast it changes."""
+    recording, chain = layout.recording, jax.device_get(layout.grid.chain)
+    stride = layout.windows.nodes_per_sample
+    slopes = slopes[stride - 1 :: stride] * recording.spread / recording.spread[:, None]
+    change = np.linalg.norm(np.roll(slopes, -1, axis=0) - slopes, axis=(1, 2))
+    rates = np.abs(np.linalg.eigvals(slopes)).max(axis=1)
+    rates += np.sqrt(change * chain.linked / chain.steps)
+    fastest = np.maximum.reduceat(rates[: layout.parts.sum()], layout.position)
+    return np.maximum(fastest, 1 / recording.timescale)

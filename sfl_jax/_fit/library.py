@@ -14,12 +14,12 @@ from .._numerics.trees import replace
 # The prior deviation of a term of unit RMS, in units of its output's RMS rate. Uncentred terms
 # cancel, so each may be much larger than their sum.
 TERM_DEVIATION = 10.0
-SLOPE_WEIGHT = 0.1
+SLOPE_WEIGHT = 0.3
 MONOMIAL_SLOTS, SHAPE_SLOTS = 14, 3
 _HIGHEST_DEGREE = 5
 _MOST_MONOMIALS = 60
-_MOST_SHAPE_VARIABLES = 6
-_SHAPE_COST = 10.0
+_MOST_SHAPE_VARIABLES = 4
+_SHAPE_COST = 11.0
 
 
 class Monomial(NamedTuple):

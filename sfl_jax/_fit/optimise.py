@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 import optax
+
+from .compiling import cold_program
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray, Any]]
 
 _DIRECTION = optax.scale_by_lbfgs(memory_size=12)
-_start, _update = jax.jit(_DIRECTION.init), jax.jit(_DIRECTION.update)
+_start, _update = cold_program(_DIRECTION.init), cold_program(_DIRECTION.update)
 
 
 def minimise(

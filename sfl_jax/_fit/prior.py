@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from scipy.linalg import qr
@@ -13,6 +14,7 @@ from .._kernels import (
     AbstractTerms,
     ControlAffine,
     Gated,
+    Points,
     Polynomial,
     Projected,
     Scales,
@@ -26,8 +28,8 @@ from .library import DefaultLibrary, ListedLibrary, empty_selection
 from .recording import Recording
 
 # Refinement solves for all outputs at once, so this bounds centres times outputs.
-_MOST_WEIGHTS = 640
-_MOST_QUADRATICS = 40
+_MOST_WEIGHTS = 400
+_MOST_MONOMIALS = 21
 
 
 class Prior(NamedTuple):
@@ -47,6 +49,12 @@ class Prior(NamedTuple):
     is_default: bool
     is_projected: bool
     rank: int
+
+    def coefficient_shape(self, points: Points) -> tuple[int, int, int]:
+        centres = points[np.zeros(self.rank, int)]
+        features = eqx.filter_eval_shape(type(self.kernel).features, self.kernel, centres, centres)
+        _, _, coupled, size = features.values.shape
+        return 1 if coupled > 1 else self.directions.shape[1], size, 1
 
     def inner(self, kernel: Any) -> Any:
         return kernel.kernel if self.is_projected else kernel
@@ -121,11 +129,9 @@ def make_prior(
 def _smooth_kernel(scales: Scales) -> AbstractKernel:
     has_gain = scales.affine and len(scales.spread) > scales.states
     variables = scales.states if has_gain else len(scales.spread)
-    parts: tuple[AbstractKernel, ...] = (RBF(), Polynomial(1))
-    drift = Sum(
-        (*parts, Polynomial(2)) if math.comb(variables + 2, 2) <= _MOST_QUADRATICS else parts
-    )
-    return ControlAffine(drift, Sum(parts)) if has_gain else drift
+    higher = [d for d in (2, 3) if math.comb(variables + d, d) <= _MOST_MONOMIALS]
+    drift = Sum((RBF(), *map(Polynomial, [1, *higher])))
+    return ControlAffine(drift, RBF() + Polynomial(1)) if has_gain else drift
 
 
 def _rows(learn: Any, first: int, states: int) -> np.ndarray:

@@ -10,13 +10,15 @@ from scipy.signal import lfilter
 from .._data import InputMode, Trajectories
 from .._estimators.grid import fill_gaps
 from .._kernels import Points, Scales
-from .._numerics.trees import compiled, replace
+from .._numerics.trees import replace
 from .._windows import Chain
+from .compiling import cold_program
 
 # A step is left unbridged if it is this many usual steps, and this many time scales, long.
 _GAP_STEPS = 12
 _GAP_TIMESCALES = 2
 _SCALE_SAMPLE = 1024
+_fill_gaps = cold_program(fill_gaps)
 
 
 class Recording(NamedTuple):
@@ -27,6 +29,7 @@ class Recording(NamedTuple):
     spikes: How far each entry lies from its neighbours if it is grossly off; otherwise zero.
     timescale: How long the fastest state takes to move by its spread.
     measured: How many leading states the data has columns for.
+    hidden: How many last states are neither measured nor derivatives.
     """
 
     samples: Any
@@ -37,6 +40,7 @@ class Recording(NamedTuple):
     timescale: float
     usual_step: float
     measured: int
+    hidden: int
     gaps: int
     input_mode: InputMode | None
 
@@ -92,7 +96,7 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
     guess = tidy
     if np.isnan(tidy).any():
         samples = padded(Chain(tidy, us, steps, linked), max(1024, 1 << len(xs).bit_length()))  # pyright: ignore[reportArgumentType]
-        guess = np.asarray(compiled(fill_gaps)(samples, np.nanmean(tidy, axis=0)))[: len(xs)]
+        guess = np.asarray(_fill_gaps(samples, np.nanmean(tidy, axis=0)))[: len(xs)]
     columns, filled = list(tidy.T), list(guess.T)
     for k in range((order - 1) * xs.shape[1]):
         filled.append(clock.derivative(filled[k], clock.motion(columns[k])[2]))
@@ -128,6 +132,7 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
         timescale=timescale,
         usual_step=usual_step,
         measured=xs.shape[1],
+        hidden=hidden,
         gaps=int(gap.sum()),
         input_mode=data.input_mode,
     )

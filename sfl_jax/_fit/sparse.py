@@ -8,8 +8,9 @@ import numpy as np
 
 from .._kernels import Features
 from .._numerics.band import Band
-from .._numerics.trees import compiled, replace
+from .._numerics.trees import replace
 from .candidate import Candidate
+from .compiling import cold_program
 from .library import MONOMIAL_SLOTS, SLOPE_WEIGHT, TERM_DEVIATION, Curve, Entry
 from .prior import Prior
 from .search import LONGEST_MOVE, Groups, Search, Selection
@@ -19,7 +20,7 @@ from .tuning import Space, noise_from_shares, noise_shares
 # cleaner data, any shape with slightly wrong parameters would lose to a crowd of monomials.
 _SEARCH_NOISE = (1e-2, 1e-3, 1e-4)
 _COLUMNS_AT_ONCE = 128
-_MOST_DESIGN_ENTRIES = 10**8
+_MOST_DESIGN_ENTRIES = 6 * 10**7
 _SHAPES_TRIED = 3
 # Past this much work per step, a second program without the idle smooth kernel pays for itself.
 _WORTH_COMPILING = 5e7
@@ -146,7 +147,7 @@ def _search(entries: list[Entry], scored: Any, prior: Prior) -> Search:
     return Search(design.reshape(-1, problem.labels.size), np.asarray(labels), groups)  # pyright: ignore[reportPossiblyUnboundVariable]
 
 
-@compiled
+@cold_program
 def _whitened(forcing: Band, whiten: Any, values: Any, mixing: Any, labels: Any) -> tuple[Any, Any]:
     forced = Features((forcing @ values)[None, :, None], jnp.eye(values.shape[1])[None], mixing)
     design = forced.coupled(len(mixing)).values.reshape(1, labels.size, -1)

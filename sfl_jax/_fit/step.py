@@ -11,10 +11,11 @@ from .._estimators.linearised import Jacobians, Linearised, entry_variance, jaco
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points
 from .._models import Baseline
-from .._numerics.trees import compiled, replace, trainable
+from .._numerics.trees import replace, trainable
 from .._solvers import AbstractSolver, Expansion, LowRank, Noise
 from .._solvers.covariance import Whitener
 from .._windows import Windows
+from .compiling import hot_program
 
 
 class Hyperparameters(eqx.Module):
@@ -68,7 +69,7 @@ class Scored(NamedTuple):
     whitener: Whitener
 
 
-@compiled
+@hot_program
 def field_slopes(estimate: Estimate, windows: Windows) -> Jacobians:
     return jacobians(estimate.rates, nodes_at(windows, estimate.states))
 
@@ -89,7 +90,7 @@ def _step(local: Linearised, system: Any, filter: AbstractFilter | None) -> Step
     return Step(local.states(duals), solution.expansion, solution.posterior, local.pulls(duals))
 
 
-@compiled
+@hot_program
 def step(
     estimate: Estimate,
     grid: Grid,
@@ -101,7 +102,7 @@ def step(
     return _step(local, solver.assemble(local.problem, estimate.hyper.kernel), filter)
 
 
-@compiled
+@hot_program
 def scored_step(estimate: Estimate, hyper: Hyperparameters, grid: Grid, windows: Windows) -> Scored:
     """A step with `hyper`, the evidence of the measurements and its gradient, in one program."""
     tuned, rest = eqx.partition(hyper, trainable(hyper))

@@ -12,9 +12,9 @@ from .._estimators.grid import Grid
 from .._kernels import Points
 from .._models import runge_kutta_step
 from .._numerics.lagrange import interpolate
-from .._numerics.trees import compiled
 from .._windows import run_bounds
 from .candidate import Candidate
+from .compiling import cold_program
 from .layout import Layout
 from .recording import run_numbers
 from .step import Estimate
@@ -59,8 +59,6 @@ def rollout_error(candidate: Candidate, pieces: Pieces, starts: Any = None) -> f
 
     By default they start from the candidate's own estimate of the states.
     """
-    if not np.isfinite(candidate.score):
-        return _WORST_MISS
     grid, estimate = candidate.layout.grid, candidate.estimate
     padding = (0, _MOST_PIECES - len(pieces.first))
     starts = estimate.states if starts is None else starts
@@ -73,14 +71,16 @@ def rollout_error(candidate: Candidate, pieces: Pieces, starts: Any = None) -> f
     return float(np.sqrt(misses / max(float(counts), 1) * (1 + fitted) / (1 - fitted)))
 
 
-@compiled
+@cold_program
 def _misses(estimate: Estimate, grid: Grid, starts: Array, first: Array, last: Array) -> Any:
     chain, spread = grid.chain, estimate.spread
     middle = following = chain.us
     if grid.input_mode == "smooth":
-        halfway = lambda k, *run: interpolate(
-            lambda j: chain.steps[j], chain.us, k, jnp.asarray(0.5), *run, most_nodes=4
-        )
+
+        def halfway(k: Array, first: Array, last: Array) -> Array:
+            step = chain.steps.__getitem__
+            return interpolate(step, chain.us, k, jnp.asarray(0.5), first, last, most_nodes=4)
+
         middle = jax.vmap(halfway)(jnp.arange(len(chain.us)), *run_bounds(chain.linked))
         following = jnp.roll(chain.us, -1, axis=0)
     trusted = (grid.counts > 0) & (estimate.distrust == 0)

@@ -52,6 +52,11 @@ class RBF(_AbstractRadial):
         coords: Indices into the states followed by the inputs. By default, all of them.
     """
 
+    def __init__(
+        self, lengthscale: ArrayLike = 1.0, variance: ArrayLike = 1.0, *, coords: Coords = None
+    ):
+        AbstractScaledKernel.__init__(self, lengthscale, variance, coords=coords)
+
 
 class Matern(_AbstractRadial):
     """The Matérn kernel, for fields with `nu - 1/2` derivatives. `nu` is 0.5, 1.5, 2.5, ...
@@ -71,7 +76,7 @@ class Matern(_AbstractRadial):
     ):
         if nu <= 0 or nu % 1 != 0.5:
             raise ValueError(f"`nu` must be one of 0.5, 1.5, 2.5, ..., got {nu}.")
-        super().__init__(lengthscale, variance, coords=coords)
+        AbstractScaledKernel.__init__(self, lengthscale, variance, coords=coords)
         self.nu = float(nu)
 
     def profile(self, squared: Array) -> Array:
@@ -104,7 +109,7 @@ class Periodic(_AbstractRadial):
         coords: Coords = None,
     ):
         log_positive(period, "period")
-        super().__init__(lengthscale, variance, coords=coords)
+        AbstractScaledKernel.__init__(self, lengthscale, variance, coords=coords)
         self.period = floating(period)
 
     def embed(self, z: Float[Array, "points d"]) -> Array:

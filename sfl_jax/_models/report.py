@@ -69,11 +69,12 @@ class Report(eqx.Module):
 
     def __repr__(self) -> str:
         where = "held-out" if self.held_out else "training"
+        runs = "trajectory" if self.trajectories == 1 else "trajectories"
         lines = [
             f"Chose the {self.choice} model.",
             f"Rollout error: {self.rollout_error:.3g} of each state's spread, noise included, "
             f"over {float(self.horizon):.3g} time units of {where} data.",
-            f"Data: {self.samples} samples in {self.trajectories} trajectories; "
+            f"Data: {self.samples} samples in {self.trajectories} {runs}; "
             f"{self.outliers} outliers set aside; {self.gaps} long gaps left unbridged.",
             f"Stencil: {self.stencil} on {self.nodes} nodes; {self.lowered} at lower order.",
             "",

@@ -1,0 +1,115 @@
+"""The candidate for data that no differential equation fits closely.
+
+There the evidence favours fields that predict the next step, and whose rollouts drift away. This
+candidate pulls the state back towards the data wherever the kernel does not say otherwise, and
+its few settings are chosen by rollouts on held-out data.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._kernels import RBF, Polynomial
+from .._models import Baseline
+from .._numerics.trees import replace
+from .._solvers import LowRank
+from .candidate import Candidate, pick_centres
+from .layout import Layout, lay_out
+from .prior import Prior
+from .step import step
+from .tuning import noise_from_shares
+from .validation import make_pieces, rollout_error
+
+# Per time scale of the data, and in spreads.
+_PULLS = (0.3, 1.0, 3.0)
+_LENGTHSCALES = (1.0, 1.6, 2.5)
+_MEASUREMENT_NOISE = 0.1
+_PROCESS_NOISE = 0.3
+_REFIT_STEPS = 3
+
+
+class Split(NamedTuple):
+    """Two thirds of the samples to solve on, and the rest to roll out on."""
+
+    training: Layout
+    validation: Layout
+
+    @classmethod
+    def of(cls, smooth: Candidate) -> "Split":
+        layout = smooth.layout
+        recording, runs = layout.recording, layout.recording.runs
+        held_out = runs % 3 == 1
+        if runs[-1] < 2:
+            share = (np.arange(len(runs)) - np.searchsorted(runs, runs)) / np.bincount(runs)[runs]
+            held_out = share >= 2 / 3
+        states = np.asarray(smooth.estimate.states)[layout.position]
+
+        def part(index: np.ndarray) -> Layout:
+            subset = recording.select(index)
+            parts = np.where(subset.samples.linked, layout.parts[index], 1)
+            return lay_out(subset, layout.windows.stencil, parts, states[index], layout.size)
+
+        return cls(part(np.flatnonzero(~held_out)), part(np.flatnonzero(held_out)))
+
+    def error(self, candidate: Candidate, steps: int = _REFIT_STEPS) -> float:
+        """Solve again on the training part alone, and roll out on the other."""
+        layout, estimate = self.training, candidate.estimate
+        states = np.asarray(layout.grid.chain.xs)
+        centres = pick_centres(layout, states, len(estimate.centres))
+        unlearned = replace(
+            estimate.expansion, coefficients=0 * np.asarray(estimate.expansion.coefficients)
+        )
+        current = (
+            candidate._replace(layout=layout).changed(distrust=0 * states).at(states, unlearned)
+        )
+        for _ in range(steps):
+            current.tick()
+            result = step(
+                current.estimate, layout.grid, layout.windows, LowRank(len(centres), centres), None
+            )
+            states = (states + np.asarray(result.states)) / 2
+            current = current.at(states, result.expansion)
+        starts = self.validation.grid.chain.xs
+        return rollout_error(
+            current._replace(layout=self.validation), make_pieces(self.validation), starts
+        )
+
+
+def contracting_candidate(smooth: Candidate, prior: Prior, split: Split) -> tuple[Candidate, float]:
+    """The best setting, solved on all the data, and its held-out error."""
+    trials = [_with_setting(smooth, prior, *s) for s in itertools.product(_PULLS, _LENGTHSCALES)]
+    errors = [split.error(trial) for trial in trials]
+    return trials[int(np.argmin(errors))].settled(6), min(errors)
+
+
+def _with_setting(smooth: Candidate, prior: Prior, pull: float, lengthscale: float) -> Candidate:
+    recording = smooth.layout.recording
+    scales, spread = recording.scales, recording.spread
+    rate = float(np.sqrt(np.mean((scales.amplitude / spread) ** 2)))
+    directions = prior.directions / spread[:, None]
+    matrix = -pull * rate * spread[:, None] * (directions @ np.linalg.pinv(directions)) / spread
+    baseline = Baseline(prior.baseline.matrix + matrix, -matrix @ recording.centre)
+
+    def reset(part: Any) -> Any:
+        if isinstance(part, Polynomial):  # It would undo the pull far from the data.
+            return replace(part, log_variance=part.log_variance - 60)
+        if not isinstance(part, RBF):
+            return part
+        width = np.log(lengthscale * scales.spread[: part.log_lengthscale.shape[-1]])
+        variance = part.log_variance + np.log1p(pull**2)
+        return replace(
+            part, log_lengthscale=0 * part.log_lengthscale + width, log_variance=variance
+        )
+
+    parts = jax.tree.map(
+        reset, prior.kernel, is_leaf=lambda part: isinstance(part, RBF | Polynomial)
+    )
+    noise = smooth.hyper.noise
+    if smooth.space.noise_offset is not None:
+        process = _PROCESS_NOISE * np.sqrt(rate * recording.usual_step)
+        noise = noise_from_shares(np.array([[_MEASUREMENT_NOISE], [process], [0]]), recording)
+    return (
+        smooth.with_hyper(kernel=parts, noise=noise).changed(baseline=baseline)._replace(cost=0.0)
+    )
