@@ -101,10 +101,10 @@ def _on_grid(us: Array, shape: tuple[int, ...]) -> Array:
 
 
 @eqx.filter_jit
-def _flows(f: Any, x0: Array, origins: Array, elapsed: Array, us: Any, mode: Any) -> Any:
+def _flows(f: Any, x0: Array, origins: Any, elapsed: Any, us: Any, mode: Any) -> Any:
     law = us if callable(us) else None
 
-    def flow(start: Array, origin: Array, ts: Array, levels: Array | None) -> Any:
+    def flow(start: Array, origin: Array, ts: Array, levels: Any) -> Any:
         def shifted(t: Array, x: Array) -> Array:
             assert law is not None
             return jnp.atleast_1d(jnp.asarray(law(origin + t, x), x.dtype))

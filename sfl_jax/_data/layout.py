@@ -13,7 +13,7 @@ def _numbers(value: Any, name: str) -> Any:
         return jnp.asarray(value)
     try:
         if np.ma.isMaskedArray(value):
-            value = value.astype(float).filled(np.nan)
+            value = np.ma.filled(value.astype(float), np.nan)
         array = np.asarray(value)
         if array.dtype.kind == "O" and array.size and name == "ts":
             array = _time_objects(array)
@@ -74,7 +74,7 @@ def _stack(ts: Any, channels: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return ts, channels
 
 
-def padded_stack(ts: Any, channels: dict[str, Any]) -> tuple[Any, dict[str, Any], np.ndarray]:
+def padded_stack(ts: Any, channels: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
     """Times (B, T), each of `channels` as (B, T, width), and which samples are not padding."""
     if not _is_list_of_runs(ts):
         ts, channels = _stack(ts, channels)

@@ -75,8 +75,12 @@ class Linearised(NamedTuple):
         given: Rates,
         variance: States,
         noise: Noise,
+        slack: Array | float = 0.0,
     ) -> "Linearised":
-        """The problem for the part of the field that is not `given`."""
+        """The problem for the part of the field that is not `given`.
+
+        `slack` is variance added to the equations.
+        """
         windows = replace(windows, nodes=nodes_at(windows, states))
         anchors = jnp.where(grid.counts > 0, grid.measured, states)
         identity = jnp.eye(states.shape[1], dtype=states.dtype)
@@ -88,7 +92,7 @@ class Linearised(NamedTuple):
             windows,
             windows.label_map(anchors) - windows.forcing(expected),
             (sensitivity * jnp.sqrt(variance)[windows.samples][:, :, None])[:, :, None],
-            jnp.broadcast_to(noise.rate_variance(windows.steps), states.shape)[:, None],
+            jnp.broadcast_to(noise.rate_variance(windows.steps) + slack, states.shape)[:, None],
         )
         return cls(problem, windows, sensitivity, anchors, variance)
 

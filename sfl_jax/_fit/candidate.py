@@ -14,7 +14,7 @@ from .._solvers.centres import farthest_points
 from .compiling import cold_program
 from .layout import Layout, adapted_layout
 from .optimise import minimise
-from .step import Estimate, Hyperparameters, Scored, field_slopes, scored_step
+from .step import Estimate, Hyperparameters, Scored, linearise, scored_step
 from .tuning import Space, noise_floor, noise_shares
 
 OUTLIER_DEVIATIONS = 4.5
@@ -86,11 +86,15 @@ class Candidate(NamedTuple):
         estimate = replace(self.estimate, expansion=None)  # Unused, and its shape may differ.
         return scored_step(estimate, hyper or self.hyper, self.layout.grid, self.layout.windows)
 
-    def at(self, states: np.ndarray, expansion: Expansion) -> "Candidate":
+    def at(self, states: np.ndarray, expansion: Expansion, loosen: bool = True) -> "Candidate":
         """Linearised about these states and this field."""
-        estimate = replace(self.estimate, states=states, expansion=expansion, slopes=None)
-        slopes = field_slopes(estimate, self.layout.windows)
-        return self._replace(estimate=replace(estimate, slopes=slopes))
+        estimate = replace(
+            self.estimate, states=states, expansion=expansion, slopes=None, defects=None
+        )
+        slopes, defects = linearise(estimate, self.layout.windows)
+        expected = self.hyper.noise.process / np.sqrt(self.layout.windows.steps)[:, None]
+        defects = loosen * np.maximum(np.abs(defects) - 3 * np.asarray(expected), 0) / 2
+        return self._replace(estimate=replace(estimate, slopes=slopes, defects=defects))
 
     def moved(self, scored: Scored, share: float) -> "Candidate":
         """Take the new field, and `share` of the way to the new states."""
@@ -139,8 +143,10 @@ class Candidate(NamedTuple):
             return value if finite else np.inf, (gradient + slope) * space.unit, (scored, cost)
 
         low, high = (np.where(held, start, bound) for bound in (space.low_at(start), space.high))
-        scaled = (x / space.unit for x in (start, low, high, space.longest))
-        point, value, (scored, cost) = minimise(objective, *scaled, evaluations, self.negligible)
+        start, low, high, longest = (x / space.unit for x in (start, low, high, space.longest))
+        point, value, (scored, cost) = minimise(
+            objective, start, low, high, longest, evaluations, self.negligible
+        )
         if not np.isfinite(value):
             return self._replace(scored=scored)
         tuned = self.changed(hyper=unpack(point * space.unit))._replace(cost=cost)

@@ -20,7 +20,7 @@ from .layout import Layout, lay_out
 from .prior import Prior
 from .step import step
 from .tuning import noise_from_shares
-from .validation import make_pieces, rollout_error
+from .validation import Pieces, make_pieces, rollout_error
 
 # Per time scale of the data, and in spreads.
 _PULLS = (0.3, 1.0, 3.0)
@@ -35,6 +35,7 @@ class Split(NamedTuple):
 
     training: Layout
     validation: Layout
+    pieces: Pieces
 
     @classmethod
     def of(cls, smooth: Candidate) -> "Split":
@@ -51,9 +52,10 @@ class Split(NamedTuple):
             parts = np.where(subset.samples.linked, layout.parts[index], 1)
             return lay_out(subset, layout.windows.stencil, parts, states[index], layout.size)
 
-        return cls(part(np.flatnonzero(~held_out)), part(np.flatnonzero(held_out)))
+        training, validation = part(np.flatnonzero(~held_out)), part(np.flatnonzero(held_out))
+        return cls(training, validation, make_pieces(validation, overlapping=True))
 
-    def error(self, candidate: Candidate, steps: int = _REFIT_STEPS) -> float:
+    def error(self, candidate: Candidate, refine: bool = True) -> float:
         """Solve again on the training part alone, and roll out on the other."""
         layout, estimate = self.training, candidate.estimate
         states = np.asarray(layout.grid.chain.xs)
@@ -62,9 +64,11 @@ class Split(NamedTuple):
             estimate.expansion, coefficients=0 * np.asarray(estimate.expansion.coefficients)
         )
         current = (
-            candidate._replace(layout=layout).changed(distrust=0 * states).at(states, unlearned)
+            candidate._replace(layout=layout)
+            .changed(distrust=0 * states)
+            .at(states, unlearned, loosen=False)
         )
-        for _ in range(steps):
+        for _ in range(_REFIT_STEPS if refine else 1):
             current.tick()
             result = step(
                 current.estimate, layout.grid, layout.windows, LowRank(len(centres), centres), None
@@ -72,9 +76,7 @@ class Split(NamedTuple):
             states = (states + np.asarray(result.states)) / 2
             current = current.at(states, result.expansion)
         starts = self.validation.grid.chain.xs
-        return rollout_error(
-            current._replace(layout=self.validation), make_pieces(self.validation), starts
-        )
+        return rollout_error(current._replace(layout=self.validation), self.pieces, starts)
 
 
 def contracting_candidate(smooth: Candidate, prior: Prior, split: Split) -> tuple[Candidate, float]:

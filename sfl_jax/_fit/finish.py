@@ -1,6 +1,5 @@
 """From the chosen candidate to a model: the solve on all the data, and the report."""
 
-import itertools
 import math
 from typing import Any
 
@@ -11,15 +10,14 @@ from .._filters import AbstractFilter
 from .._kernels.polynomial import monomial_factors
 from .._models import CANDIDATES, Field, Positivity, Recipe, Report
 from .._numerics.status import MESSAGES, Status
-from .._numerics.trees import replace
 from .._solvers import AbstractSolver, LowRank
 from .candidate import LEAST_OUTLIER, OUTLIER_DEVIATIONS, Candidate, pick_centres
 from .choice import Choice
 from .layout import lay_out, usual_parts
-from .library import MONOMIAL_SLOTS
 from .prior import Prior
 from .recording import Recording
-from .step import Step, step
+from .shapes import with_final_shapes, without_slope_columns
+from .step import step
 from .tuning import noise_shares, noise_units
 
 _FULL_DATA_STEPS = 6
@@ -38,26 +36,19 @@ def finished_model(
     positive_invariants: np.ndarray | None,
 ) -> Field:
     tuned = best = choice.candidates[choice.name]
-    result = best.scored.step
     own_solver = LowRank(prior.rank, best.estimate.centres)
     if best.layout.recording is not recording:
         rank = prior.rank if solver is not None else _RANK_GROWTH * prior.rank
-        best, result, own_solver = _on_all_data(best, recording, rank)
+        best, own_solver = _on_all_data(best, recording, rank)
+        best = with_final_shapes(best, prior) if choice.name == "sparse" else best
     if solver is None or (isinstance(solver, LowRank) and solver.centres is None):
         solver = own_solver
-
-    def solved(candidate: Candidate) -> Step:
-        layout = candidate.layout
-        if solver is own_solver and filter is None and layout is tuned.layout:
-            return candidate.evaluate().step  # Already compiled.
-        return step(candidate.estimate, layout.grid, layout.windows, solver, filter)
-
+    expansion, posterior = best.estimate.expansion, best.scored.step.posterior
     if filter is not None or solver is not own_solver:
-        result = solved(best)
-    expansion = result.expansion
-    if prior.is_default and expansion.of_features:
-        expansion = (
-            _without_slopes(best.with_hyper(kernel=expansion.kernel), prior, solved) or expansion
+        if prior.is_default:
+            best = best.with_hyper(kernel=without_slope_columns(expansion.kernel, prior))
+        _, expansion, posterior, _ = step(
+            best.estimate, best.layout.grid, best.layout.windows, solver, filter
         )
     if not np.isfinite(expansion.coefficients).all():
         raise RuntimeError(MESSAGES[Status.FACTORISATION_FAILED])
@@ -68,14 +59,16 @@ def finished_model(
         fastest = np.abs(np.linalg.eigvals(np.asarray(tuned.estimate.slopes))).max()
         applies = np.arange(len(names)) < recording.measured
         limit = np.asarray(max(2 / recording.usual_step, 3 * fastest))
-        positivity = Positivity(limit, applies, positive_invariants)  # pyright: ignore[reportArgumentType]
+        positivity = Positivity(limit, applies, positive_invariants)
     return Field(
         expansion=expansion,
         known=best.hyper.known,
-        status=np.zeros((), np.int32),  # pyright: ignore[reportArgumentType]
-        scale=recording.spread,  # pyright: ignore[reportArgumentType]
-        recipe=Recipe(best.layout.windows.stencil, filter, best.hyper.noise, solver),
-        posterior=result.posterior,
+        status=np.zeros((), np.int32),
+        scale=recording.spread,
+        recipe=Recipe(
+            best.layout.windows.stencil, filter, best.hyper.noise, solver, best.estimate.penalty
+        ),
+        posterior=posterior,
         input_mode=data.input_mode,
         state_names=names,
         input_names=data.input_names,
@@ -85,9 +78,7 @@ def finished_model(
     )
 
 
-def _on_all_data(
-    tuned: Candidate, recording: Recording, rank: int
-) -> tuple[Candidate, Step, LowRank]:
+def _on_all_data(tuned: Candidate, recording: Recording, rank: int) -> tuple[Candidate, LowRank]:
     """Refine with the tuned hyperparameters, streaming over everything."""
     stencil = tuned.layout.windows.stencil
     layout = lay_out(recording, stencil, usual_parts(recording, stencil), recording.guess)
@@ -98,7 +89,8 @@ def _on_all_data(
     current = tuned._replace(layout=layout).changed(distrust=distrust)
     current = current.at(states, tuned.estimate.expansion)
     limit = max(OUTLIER_DEVIATIONS * tuned.noise_share, LEAST_OUTLIER) * recording.spread
-    for count in itertools.count():
+    count = 0
+    while True:
         current.tick()
         result = step(current.estimate, layout.grid, layout.windows, solver, None)
         states = np.asarray(result.states)
@@ -108,20 +100,8 @@ def _on_all_data(
         current = current.at(states, result.expansion if count else tuned.estimate.expansion)
         current = current.changed(distrust=np.where(np.abs(misses) > limit, misses**2, 0))
         if count == _FULL_DATA_STEPS or (count and not move > tuned.noise_share / 5):
-            return current, result, solver
-    raise AssertionError("unreachable")
-
-
-def _without_slopes(candidate: Candidate, prior: Prior, solved: Any) -> Any:
-    """The field of the shapes as they are printed. The posterior keeps their slopes."""
-    kernel = candidate.hyper.kernel
-    terms = prior.terms_of(kernel)
-    place = np.arange(terms.weights.shape[1]) - MONOMIAL_SLOTS
-    weights = np.where((place >= 0) & (place % 3 > 0), 0, terms.weights)
-    if np.array_equal(weights, terms.weights):
-        return None
-    exact = candidate.with_hyper(kernel=prior.with_terms(kernel, replace(terms, weights=weights)))
-    return replace(solved(exact).expansion, kernel=kernel)
+            return current._replace(scored=tuned.scored._replace(step=result)), solver
+        count += 1
 
 
 def _state_names(measured: tuple[str, ...], order: int, states: int) -> tuple[str, ...]:
@@ -152,9 +132,9 @@ def _excitation(best: Candidate) -> np.ndarray:
 
 def _report(choice: Choice, best: Candidate, data: Trajectories, names: tuple[str, ...]) -> Report:
     recording, windows = best.layout.recording, best.layout.windows
-    measurement, process, relative = noise_shares(best.hyper.noise, recording) * noise_units(
-        recording
-    )
+    # The contracting model's levels are settings, not estimates.
+    noise = choice.candidates["smooth" if choice.name == "contracting" else choice.name].hyper.noise
+    measurement, process, relative = noise_shares(noise, recording) * noise_units(recording)
     scores = {name: candidate.score for name, candidate in choice.candidates.items()}
     figures: dict[str, Any] = {
         "chosen": CANDIDATES.index(choice.name),
@@ -175,7 +155,7 @@ def _report(choice: Choice, best: Candidate, data: Trajectories, names: tuple[st
         "outliers": np.count_nonzero(best.estimate.distrust),
     }
     return Report(
-        **{name: np.asarray(figure) for name, figure in figures.items()},  # pyright: ignore[reportArgumentType]
+        **{name: np.asarray(figure) for name, figure in figures.items()},
         stencil=repr(windows.stencil),
         state_names=names,
         input_names=data.input_names,

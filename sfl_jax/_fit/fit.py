@@ -7,7 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from .._data import Trajectories
-from .._estimators.linear import expect
+from .._estimators.linear import check_penalty, expect
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
 from .._models import Field
@@ -106,6 +106,7 @@ def fit(
         )
         recording = record(data, order, hidden, affine)
         _check_against_data(recording, known, invariants, positive, data.state_names)
+        check_penalty(penalty, recording.scales.sample)
         prior = make_prior(recording, kernel, order, learn, invariants)
         if isinstance(solver, LowRank):
             prior = prior._replace(rank=solver.rank)

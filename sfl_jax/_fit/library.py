@@ -19,7 +19,8 @@ MONOMIAL_SLOTS, SHAPE_SLOTS = 14, 3
 _HIGHEST_DEGREE = 5
 _MOST_MONOMIALS = 60
 _MOST_SHAPE_VARIABLES = 4
-_SHAPE_COST = 11.0
+_SHAPE_COST = 8.0
+_PARAMETER_COST = 3.0
 
 
 class Monomial(NamedTuple):
@@ -129,11 +130,10 @@ class DefaultLibrary(NamedTuple):
                     np, shape.value, w[:, curve.argument], centre, np.array(curve.parameters)
                 )
                 alone[key] = values[:, : 1 + shape.parameters]
-            cost = (
-                _SHAPE_COST
-                + 2 * math.log(variables)
-                + monomial_cost(variables, curve.multiplier > 0)
-            )
+            cost = _SHAPE_COST + _PARAMETER_COST * shape.parameters + 2 * math.log(variables)
+            cost += monomial_cost(variables, curve.multiplier > 0)
+            if curve.kind in WAVES:  # A fast wave can follow any noise.
+                cost += _PARAMETER_COST * max(curve.parameters[0] - 0.5, 0)
             entries += _entry(
                 curve, alone[key] * with_one[:, curve.multiplier, None], used, cost, -1
             )
@@ -165,7 +165,7 @@ class DefaultLibrary(NamedTuple):
         return [
             [Monomial(tuple(row)) for row in kernel.factors[output][on[output, :MONOMIAL_SLOTS]]]
             + [
-                Curve(*(int(s[output, k]) for s in slots[:3]), tuple(slots[3][output, k]))
+                Curve._make([*(int(s[output, k]) for s in slots[:3]), tuple(slots[3][output, k])])
                 for k in np.flatnonzero(on[output, MONOMIAL_SLOTS::3])
             ]
             for output in range(len(on))

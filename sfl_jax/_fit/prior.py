@@ -1,7 +1,7 @@
 """The kernel and the fixed part of the field that the arguments of `fit` ask for."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -74,12 +74,9 @@ class Prior(NamedTuple):
     def terms_alone(self, kernel: AbstractKernel) -> AbstractKernel:
         return self._with_inner(kernel, self.terms_of(kernel))
 
-    def smooth_of(self, kernel: AbstractKernel) -> Any:
-        return self.inner(kernel).parts[0].kernel
-
-    def with_smooth(self, kernel: AbstractKernel, smooth: Any, gate: Any) -> AbstractKernel:
-        gated = Gated(smooth, np.zeros(len(self.amplitude)) + gate)  # pyright: ignore[reportArgumentType]
-        return self._with_inner(kernel, Sum((gated, self.terms_of(kernel))))
+    def with_smooth_off(self, kernel: AbstractKernel) -> AbstractKernel:
+        smooth, terms = self.inner(kernel).parts
+        return self._with_inner(kernel, Sum((replace(smooth, gate=0 * smooth.gate), terms)))
 
 
 def make_prior(
@@ -99,7 +96,7 @@ def make_prior(
 
     inner = kernel
     if inner is None:
-        smooth = Gated(_smooth_kernel(scales), np.ones(outputs))  # pyright: ignore[reportArgumentType]
+        smooth = Gated(_smooth_kernel(scales), np.ones(outputs))
         inner = Sum((smooth, empty_selection(scales, outputs)))
     elif is_projected and inner.kind(scales.sample) == "matrix":
         # Such a kernel fixes every row of the field, so its result is projected instead.
@@ -116,7 +113,7 @@ def make_prior(
     columns = outputs * (1 + len(scales.spread) - variables)
     return Prior(
         kernel=whole,
-        baseline=Baseline(shift, np.zeros(states)),  # pyright: ignore[reportArgumentType]
+        baseline=Baseline(shift, np.zeros(states)),
         directions=directions,
         amplitude=output_amplitudes(directions, scales.amplitude),
         library=library,
@@ -149,7 +146,7 @@ def _directions(rows: np.ndarray, invariants: np.ndarray, amplitude: np.ndarray)
     if not len(invariants):
         return basis
     scaled = (invariants * amplitude)[:, rows]
-    _, triangle, order = qr(scaled, pivoting=True)
+    triangle, order = cast(Any, qr(scaled, mode="r", pivoting=True))
     rank = int(np.sum(np.abs(np.diag(triangle)) > 1e-10 * np.abs(invariants * amplitude).max()))
     if rank == len(rows):
         raise ValueError("`conserve` leaves nothing to learn: it fixes every learned row.")

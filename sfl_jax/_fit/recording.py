@@ -80,6 +80,15 @@ def padded(samples: Any, size: int) -> Any:
     )
 
 
+def filled(samples: Any, xs: np.ndarray) -> np.ndarray:
+    """`xs`, one row per sample, with its gaps interpolated."""
+    if not np.isnan(xs).any():
+        return xs
+    size = max(1024, 1 << len(xs).bit_length())
+    result = _fill_gaps(padded(replace(samples, xs=xs), size), np.nanmean(xs, axis=0))
+    return np.asarray(result)[: len(xs)]
+
+
 def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recording:
     present = np.asarray(data.present)
     ts, xs = np.asarray(data.elapsed, float)[present], np.asarray(data.xs, float)[present]
@@ -93,23 +102,21 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
 
     spikes = np.stack([_spikes(column, clock.runs) for column in xs.T], axis=1)
     tidy = np.where(spikes > 0, np.nan, xs)
-    guess = tidy
-    if np.isnan(tidy).any():
-        samples = padded(Chain(tidy, us, steps, linked), max(1024, 1 << len(xs).bit_length()))  # pyright: ignore[reportArgumentType]
-        guess = np.asarray(_fill_gaps(samples, np.nanmean(tidy, axis=0)))[: len(xs)]
-    columns, filled = list(tidy.T), list(guess.T)
+    samples = Chain(xs, us, steps, linked)
+    guess = filled(samples, tidy)
+    columns, guesses = list(tidy.T), list(guess.T)
     for k in range((order - 1) * xs.shape[1]):
-        filled.append(clock.derivative(filled[k], clock.motion(columns[k])[2]))
-        columns.append(filled[-1])
+        guesses.append(clock.derivative(guesses[k], clock.motion(columns[k])[2]))
+        columns.append(guesses[-1])
     roughness, rates, _ = np.array([clock.motion(column) for column in columns]).T
     spread = _spread(np.stack(columns, axis=1))
     moving = rates > 0
     timescale = float(np.min(spread[moving] / rates[moving], initial=clock.ts[-1] + usual_step))
     for k in range(hidden):
-        drivers = [*us.T, *filled[: xs.shape[1]]]
+        drivers = [*us.T, *guesses[: xs.shape[1]]]
         lag = timescale * 2.0 ** (k // len(drivers)) / 2
-        filled.append(clock.low_pass(drivers[k % len(drivers)], lag / usual_step))
-    guess = np.stack(filled, axis=1)
+        guesses.append(clock.low_pass(drivers[k % len(drivers)], lag / usual_step))
+    guess = np.stack(guesses, axis=1)
     spread = np.append(spread, _spread(np.column_stack([guess[:, len(spread) :], us])))
     states = guess.shape[1]
     rates = np.append(rates, spread[len(rates) : states] / timescale)
@@ -118,7 +125,7 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
     unmeasured = ((0, 0), (0, states - xs.shape[1]))
     typical = np.linspace(0, len(xs) - 1, _SCALE_SAMPLE).astype(int)
     return Recording(
-        samples=Chain(np.pad(xs, unmeasured, constant_values=np.nan), us, steps, linked & ~gap),  # pyright: ignore[reportArgumentType]
+        samples=Chain(np.pad(xs, unmeasured, constant_values=np.nan), us, steps, linked & ~gap),
         guess=guess,
         roughness=np.pad(roughness[: xs.shape[1]], unmeasured[1]),
         spikes=np.pad(spikes, unmeasured),
@@ -126,7 +133,7 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
             centre=np.append(guess.mean(axis=0), us.mean(axis=0)),
             spread=spread,
             amplitude=np.maximum(rates, 1e-3 * spread[:states] / timescale),
-            sample=Points(guess[typical], us[typical]),  # pyright: ignore[reportArgumentType]
+            sample=Points(guess[typical], us[typical]),
             affine=affine,
         ),
         timescale=timescale,

@@ -74,13 +74,12 @@ class Search:
         products, inverse, explained = self._factorised(chosen)
         columns = groups.columns[pool]
         cross = (inverse @ products[:, columns.ravel()]).T.reshape(len(pool), 3, -1)
-        change, weights = _block_terms(
-            self.own[pool] - cross @ cross.mT, self.projected[columns] - cross @ explained
-        )
+        own, left = self.own[pool] - cross @ cross.mT, self.projected[columns] - cross @ explained
+        change, weights = _block_terms(own, left)
         moves = groups.slope_weight * np.abs(weights[1:]).max(axis=0)
         taken = np.bincount(groups.slot[list(chosen)], minlength=len(groups.room))
         allowed = (taken < groups.room)[groups.slot[pool]] & ~np.isin(pool, list(chosen))
-        allowed &= moves <= LONGEST_MOVE * np.abs(weights[0])
+        allowed &= moves <= LONGEST_MOVE * np.abs(left[:, 0]) / np.maximum(own[:, 0, 0], 1)
         return np.where(allowed, change + groups.cost[pool], np.inf)
 
     def removals(self, chosen: Selection) -> np.ndarray:

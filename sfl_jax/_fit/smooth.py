@@ -8,12 +8,16 @@ import numpy as np
 from .._numerics.trees import replace
 from .._solvers import Expansion, Noise
 from .candidate import Candidate, pick_centres
-from .layout import Layout
+from .layout import Layout, lay_out
 from .prior import Prior
+from .recording import filled
 from .step import Estimate, Hyperparameters
 from .tuning import Space, noise_from_shares
 
-_MOST_ROUNDS = 5
+_MOST_ROUNDS = 4
+_MOST_RESTARTS = 2
+# In spreads. An outlier this large is worth starting again without.
+_GROSS = 0.3
 _EVALUATIONS = 15
 
 
@@ -35,10 +39,19 @@ def untrained(
     distrust = np.zeros_like(states)
     distrust[layout.position] = recording.spikes**2
     estimate = Estimate(
-        hyper, prior.baseline, penalty, centres, None, None, states, distrust, recording.spread
-    )  # pyright: ignore[reportArgumentType]
+        hyper,
+        prior.baseline,
+        penalty,
+        centres,
+        None,
+        None,
+        None,
+        states,
+        distrust,
+        recording.spread,
+    )
     space = Space.around(hyper, recording, noise is None)
-    return Candidate(layout, estimate, space, tick).at(states, nothing)
+    return Candidate(layout, estimate, space, tick).at(states, nothing, loosen=False)
 
 
 def first_pass(start: Candidate) -> Candidate:
@@ -55,20 +68,48 @@ def first_pass(start: Candidate) -> Candidate:
     return pinned.settled(3).tuned(_EVALUATIONS)._replace(layout=layout)
 
 
-def smooth_candidate(first: Candidate, most_nodes: int | None) -> Candidate:
-    """Rounds of refining and tuning. With `most_nodes`, the nodes are placed anew on the way."""
-    current, last = first, np.inf
+def smooth_candidates(start: Candidate, most_nodes: int | None) -> tuple[Candidate, Candidate]:
+    """The first pass and its refinement. With `most_nodes`, the nodes are placed anew."""
+    restarts = 0
+    while True:
+        first = first_pass(start)
+        if not np.isfinite(first.score):
+            raise RuntimeError(
+                "The first factorisation of `fit` failed. Check that the kernel and `known` are "
+                "finite and smooth on the data, and that a given `noise` is not far too small."
+            )
+        current = _round(first)
+        found = (current.estimate.distrust > 0) & (start.estimate.distrust == 0)
+        gross = current.estimate.distrust > (_GROSS * start.estimate.spread) ** 2
+        if restarts == _MOST_RESTARTS or not np.any(found & gross):
+            break
+        start = _without_outliers(start, current)  # They have bent the kernel beyond repair.
+        restarts += 1
+
     for count in range(_MOST_ROUNDS):
-        current = current.settled(5).tuned(_EVALUATIONS)
         if not np.isfinite(current.score):
             break
-        gain, last = last - current.score, current.score
-        trusted = current.estimate.distrust == 0
-        current = current.screened()
-        changed = np.sum(trusted != (current.estimate.distrust == 0))
-        outliers_stand = changed <= 0.1 * np.sum(~trusted)
-        if abs(gain) < 15 * current.negligible and outliers_stand:
-            break
-        if count == 0 or (count == 1 and (current.noise_share < 1e-3 or not outliers_stand)):
+        before = current
+        if count == 0 or (count == 1 and current.noise_share < 1e-3):
             current = (current.regridded(most_nodes) if most_nodes else current).recentred()
-    return current.settled(3)
+        current = _round(current)
+        outliers = [np.count_nonzero(each.estimate.distrust) for each in (before, current)]
+        if (
+            abs(before.score - current.score) < 15 * current.negligible
+            and np.ptp(outliers) <= outliers[0] / 10
+        ):
+            break
+    return first, current.settled(3)
+
+
+def _round(candidate: Candidate) -> Candidate:
+    tuned = candidate.settled(5).tuned(_EVALUATIONS)
+    return tuned.screened() if np.isfinite(tuned.score) else tuned
+
+
+def _without_outliers(start: Candidate, screened: Candidate) -> Candidate:
+    layout, distrust = start.layout, screened.estimate.distrust
+    guess = np.asarray(start.estimate.states)[layout.position]
+    guess = filled(layout.recording.samples, np.where(distrust[layout.position] > 0, np.nan, guess))
+    layout = lay_out(layout.recording, layout.windows.stencil, layout.parts, guess, layout.size)
+    return start.changed(distrust=distrust).on(layout).recentred()

@@ -1,5 +1,6 @@
 """The candidate made of a few symbolic terms."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,17 +9,19 @@ import numpy as np
 
 from .._kernels import Features
 from .._numerics.band import Band
-from .._numerics.trees import replace
 from .candidate import Candidate
 from .compiling import cold_program
-from .library import MONOMIAL_SLOTS, SLOPE_WEIGHT, TERM_DEVIATION, Curve, Entry
+from .library import SLOPE_WEIGHT, TERM_DEVIATION, Curve, Entry
 from .prior import Prior
-from .search import LONGEST_MOVE, Groups, Search, Selection
+from .search import Groups, Search, Selection
+from .shapes import with_final_shapes, with_moved_shapes
 from .tuning import Space, noise_from_shares, noise_shares
 
 # The search pretends that the noise is at least this share of the spread, round by round. On
 # cleaner data, any shape with slightly wrong parameters would lose to a crowd of monomials.
 _SEARCH_NOISE = (1e-2, 1e-3, 1e-4)
+# Terms that leave less noise than this are the whole equation.
+_EXACT = 1e-6
 _COLUMNS_AT_ONCE = 128
 _MOST_DESIGN_ENTRIES = 6 * 10**7
 _SHAPES_TRIED = 3
@@ -28,34 +31,34 @@ _WORTH_COMPILING = 5e7
 
 def sparse_candidate(smooth: Candidate, prior: Prior) -> Candidate:
     """Alternately select terms, and refine the states and noise under them."""
-    best, whole = None, smooth
+    whole = start = smooth
     if prior.is_default:
-        kernel = smooth.hyper.kernel
-        whole = smooth.with_hyper(kernel=prior.with_smooth(kernel, prior.smooth_of(kernel), gate=0))
-    start = whole
-    if (
-        prior.is_default
-        and smooth.layout.size * (prior.rank * len(prior.amplitude)) ** 2 > _WORTH_COMPILING
-    ):
-        start = whole.with_hyper(kernel=prior.terms_alone(whole.hyper.kernel))
-        tune_noise = smooth.space.noise_offset is not None
-        start = start._replace(space=Space.around(start.hyper, smooth.layout.recording, tune_noise))
+        whole = start = smooth.with_hyper(kernel=prior.with_smooth_off(smooth.hyper.kernel))
+        if smooth.layout.size * (prior.rank * len(prior.amplitude)) ** 2 > _WORTH_COMPILING:
+            start = whole.with_hyper(kernel=prior.terms_alone(whole.hyper.kernel))
+            tune_noise = smooth.space.noise_offset is not None
+            space = Space.around(start.hyper, smooth.layout.recording, tune_noise)
+            start = start._replace(space=space)
+
+    # Plain terms first: they are robust to a poor start, and often all that is needed.
+    terms, cost, _ = _select(start, prior, None, _SEARCH_NOISE[0], shapes=False)
+    best = _refined(start, prior, terms, cost)
     for level in _SEARCH_NOISE:
-        about = best if best is not None and best.score < smooth.score else start
-        previous = None if best is None else prior.terms_of(best.hyper.kernel)
-        terms, cost, is_new = _select(about, prior, previous, level)
-        if is_new:
-            trial = _refined(about, prior, terms, cost)
-            best = trial if best is None or trial.score < best.score else best
-        elif about.noise_share > level / 3 or (
-            about is best and best.noise_share < _SEARCH_NOISE[-1]
-        ):
+        about = best if best.score < smooth.score else start
+        if about is best and best.noise_share < _EXACT:
             break
-    assert best is not None
-    if start is whole:
+        terms, cost, is_new = _select(about, prior, prior.terms_of(best.hyper.kernel), level)
+        trial = _refined(about, prior, terms, cost) if is_new else best
+        if trial.score < best.score:
+            best = trial
+        elif about.noise_share > level / 3:  # A lower level would find nothing new.
+            break
+    if start is whole or not np.isfinite(best.score):
         return best
     kernel = prior.with_terms(whole.hyper.kernel, prior.terms_of(best.hyper.kernel))
-    return best.with_hyper(kernel=kernel)._replace(space=whole.space).settled(1)
+    return with_final_shapes(
+        best.with_hyper(kernel=kernel)._replace(space=whole.space).settled(1), prior
+    )
 
 
 def _refined(about: Candidate, prior: Prior, terms: Any, cost: float) -> Candidate:
@@ -65,27 +68,22 @@ def _refined(about: Candidate, prior: Prior, terms: Any, cost: float) -> Candida
         shares = noise_shares(about.hyper.noise, about.layout.recording)
         shares[:2] = np.maximum(shares[:2], _SEARCH_NOISE[-1] / 10)
         trial = trial.with_hyper(noise=noise_from_shares(shares, about.layout.recording))
+    move_shapes = functools.partial(with_moved_shapes, prior=prior)
     for _ in range(2):
-        trial = trial.settled(6, lambda c: with_polished_shapes(c, prior)).tuned(10, kernel=False)
-    trial = trial.settled(4, lambda c: with_polished_shapes(c, prior))
-    return trial._replace(cost=trial.cost + cost / 2)
+        before = trial.settled(6, move_shapes)
+        trial = before.tuned(10, kernel=False)
+        if (
+            abs(before.scored.neg_log_evidence - trial.scored.neg_log_evidence)
+            < 15 * trial.negligible
+        ):
+            break
+    trial = trial.settled(4, move_shapes)
+    return with_final_shapes(trial._replace(cost=trial.cost + cost / 2), prior)
 
 
-def with_polished_shapes(candidate: Candidate, prior: Prior) -> Candidate:
-    """Move each shape's parameters by what the coefficients of its slopes say."""
-    if not prior.is_default:
-        return candidate
-    terms = prior.terms_of(candidate.hyper.kernel)
-    weights = terms.weights[:, MONOMIAL_SLOTS:]
-    solved = np.asarray(candidate.estimate.expansion.coefficients)[:, -weights.shape[1] :, 0]
-    solved = (solved * weights).reshape(len(weights), -1, 3)
-    moves = solved[..., 1:] / np.where(solved[..., :1] == 0, np.inf, solved[..., :1])
-    moves /= np.maximum(np.abs(moves).max(axis=-1, keepdims=True) / (LONGEST_MOVE / 2), 1)
-    terms = replace(terms, parameters=terms.parameters + moves)
-    return candidate.with_hyper(kernel=prior.with_terms(candidate.hyper.kernel, terms))
-
-
-def _select(about: Candidate, prior: Prior, previous: Any, level: float) -> tuple[Any, float, bool]:
+def _select(
+    about: Candidate, prior: Prior, previous: Any, level: float, shapes: bool = True
+) -> tuple[Any, float, bool]:
     """The best terms, their cost, and whether they differ from `previous`."""
     library, recording = prior.library, about.layout.recording
     assert library is not None
@@ -99,6 +97,7 @@ def _select(about: Candidate, prior: Prior, previous: Any, level: float) -> tupl
     entries = library.entries(
         jax.device_get(problem.nodes), np.asarray(problem.used), [t for row in held for t in row]
     )
+    entries = [entry for entry in entries if shapes or 0 <= entry.rank <= 3]
     widths = np.cumsum([entry.values.shape[1] for entry in entries])
     entries = entries[
         : np.searchsorted(widths * len(held) * problem.labels.size, _MOST_DESIGN_ENTRIES)

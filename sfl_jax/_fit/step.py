@@ -30,6 +30,8 @@ class Estimate(eqx.Module):
     Attributes:
         expansion: The last learned field.
         slopes: Its Jacobian at `states`, about which the next step linearises.
+        defects: How far `states` is from obeying it. The next step trusts each equation less by
+            that much, so a poor estimate loosens the equations until it has improved.
         distrust: Variance added to measurements that look like outliers.
     """
 
@@ -39,6 +41,7 @@ class Estimate(eqx.Module):
     centres: Points
     expansion: Any
     slopes: Any
+    defects: Any
     states: States
     distrust: States
     spread: Float[Array, " n"]
@@ -70,15 +73,20 @@ class Scored(NamedTuple):
 
 
 @hot_program
-def field_slopes(estimate: Estimate, windows: Windows) -> Jacobians:
-    return jacobians(estimate.rates, nodes_at(windows, estimate.states))
+def linearise(estimate: Estimate, windows: Windows) -> tuple[Jacobians, States]:
+    """The estimate's `slopes` and `defects`."""
+    nodes = nodes_at(windows, estimate.states)
+    defects = windows.label_map(estimate.states) - windows.forcing(estimate.rates(nodes))
+    return jacobians(estimate.rates, nodes), defects
 
 
 def _linearised(estimate: Estimate, grid: Grid, windows: Windows) -> tuple[Linearised, Array]:
     noise, states, slopes = estimate.hyper.noise, estimate.states, estimate.slopes
     variance, normaliser = entry_variance(grid, states, noise, estimate.spread)
     variance += estimate.distrust
-    local = Linearised.about(grid, windows, states, slopes, estimate.given_rates, variance, noise)
+    local = Linearised.about(
+        grid, windows, states, slopes, estimate.given_rates, variance, noise, estimate.defects**2
+    )
     if estimate.penalty is not None:
         local = local._replace(problem=replace(local.problem, penalty=estimate.penalty))
     return local, normaliser
@@ -115,8 +123,8 @@ def scored_step(estimate: Estimate, hyper: Hyperparameters, grid: Grid, windows:
         return system.neg_log_evidence() - normaliser, (local, system)
 
     differentiate = eqx.filter_value_and_grad(lambda both: score(*both), has_aux=True)
-    (value, (local, system)), gradients = differentiate((tuned, estimate.distrust))
+    (value, (local, system)), (gradient, by_variance) = differentiate((tuned, estimate.distrust))
     # From the density of rates to that of standardised measurements, whatever the grid and units.
     units = jnp.sum(windows.valid[:, None] * jnp.log(windows.steps[:, None] / estimate.spread))
     result = _step(local, system, None)
-    return Scored(value + units, *gradients, result, local, system.rows.whitener)
+    return Scored(value + units, gradient, by_variance, result, local, system.rows.whitener)

@@ -34,10 +34,10 @@ class Pieces(NamedTuple):
     horizon: float
 
 
-def make_pieces(layout: Layout, within: np.ndarray | None = None) -> Pieces:
-    """Stretches of about ten time scales, over the intervals in `within`."""
+def make_pieces(layout: Layout, overlapping: bool = False) -> Pieces:
+    """Stretches of about ten time scales. Overlapping ones make more of scarce data."""
     recording, chain = layout.recording, jax.device_get(layout.grid.chain)
-    linked = chain.linked if within is None else chain.linked & within
+    linked = chain.linked
     horizon = max(
         _HORIZON_TIMESCALES * recording.timescale, _LEAST_HORIZON_STEPS * recording.usual_step
     )
@@ -49,6 +49,12 @@ def make_pieces(layout: Layout, within: np.ndarray | None = None) -> Pieces:
     breaks = np.flatnonzero((np.diff(runs, prepend=-1) != 0) | (np.diff(part, prepend=-1) != 0))
     first, last = breaks, np.append(breaks[1:], len(ts)) - 1
     first, last = first[last > first], last[last > first]
+    if overlapping:  # Each starts at a sample, because the nodes between them are only guesses.
+        wanted = np.concatenate([first + share * (last - first) // 6 for share in range(4)])
+        first = layout.position[
+            np.searchsorted(layout.position, wanted).clip(max=len(layout.position) - 1)
+        ]
+        last = np.tile(last, 4)
     kept = np.unique(np.linspace(0, len(first) - 1, _MOST_PIECES).round().astype(int))
     first, last = first[kept], last[kept]
     return Pieces(first, last, float(np.median(ts[last] - ts[first])))

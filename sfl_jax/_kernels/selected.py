@@ -63,7 +63,9 @@ class SelectedTerms(AbstractTerms):
             centre = float(np.asarray(self.centre)[k]) / unit[k + 1]
             factor, text = SHAPES[kind].text(variables[k], unit[k + 1], centre, np.exp(p), q)
             if multiplier:
-                text = variables[multiplier - 1] + (text[1:] if text[:2] == "1/" else f"*{text}")
+                text = variables[int(multiplier) - 1] + (
+                    text[1:] if text[:2] == "1/" else f"*{text}"
+                )
             names += [(factor / unit[multiplier], text), None, None]
         return names
 

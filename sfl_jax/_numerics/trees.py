@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -37,9 +37,13 @@ def compiled(fn: Callable[P, T]) -> Callable[P, T]:
     return cast(Callable[P, T], eqx.filter_jit(precise(fn)))
 
 
-def fixed(**kwargs: Any) -> Any:
-    """Declare a module field that holds data or structure, which `trainable` leaves alone."""
-    return eqx.field(metadata={"fixed": True}, **kwargs)
+if TYPE_CHECKING:  # Or a type checker would take it for a default value.
+    fixed = eqx.field
+else:
+
+    def fixed(**kwargs: Any) -> Any:
+        """Declare a module field of data or structure, which `trainable` leaves alone."""
+        return eqx.field(metadata={"fixed": True}, **kwargs)
 
 
 def trainable(tree: Any) -> Any:

@@ -123,7 +123,7 @@ def make_windows(
 
 @compiled
 def _make_windows(
-    data: Trajectories, keep: Array, stencil: AbstractStencil, fallback: bool
+    data: Trajectories, keep: Any, stencil: AbstractStencil, fallback: bool
 ) -> Windows:
     chain = flatten(data, keep, len(keep))
     complete = jnp.isfinite(chain.xs).all(axis=1)

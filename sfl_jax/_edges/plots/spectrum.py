@@ -27,7 +27,7 @@ def spectrum(model: Field, data: Trajectories) -> "Figure":
         model = model.widened()
         recipe, dtype = model.recipe, jax.dtypes.canonicalize_dtype(float)
         windows = make_windows(as_dtype(completed(model, data), dtype), recipe.stencil)
-        filter = recipe.filter or Tikhonov(1 / int(windows.count))  # pyright: ignore[reportCallIssue]
+        filter = recipe.filter or Tikhonov(1 / int(windows.count))
         options = {name: getattr(recipe, name) for name in ("noise", "penalty", "solver")}
         values = np.asarray(solve_path(windows, model.kernel, filter, **options).spectrum)
         largest = values.max() or 1.0  # A sparse model may have no terms at all.
