@@ -4,7 +4,7 @@ from . import plot, reference, theory
 from ._data import Trajectories
 from ._edges.storage import load, save
 from ._edges.tables import read_table
-from ._estimators import FilterPath, gcv, neg_log_evidence, refine, smooth, solve, solve_path
+from ._estimators import FilterPath, gcv, gram, neg_log_evidence, refine, smooth, solve, solve_path
 from ._estimators.flow import Flow, solve_flow
 from ._estimators.project import project
 from ._filters import (
@@ -87,6 +87,7 @@ __all__ = [
     "Windows",
     "fit",
     "gcv",
+    "gram",
     "load",
     "make_windows",
     "neg_log_evidence",

@@ -89,7 +89,10 @@ def test_bad_values_under_jit_fail_the_result(dtype):
         return sfl.solve(windows, sfl.RBF(), sfl.Tikhonov(1e-3))
 
     assert solved(TS, XS).ok
-    for ts, xs, cause in [(TS[::-1], XS, "increasing"), (TS, np.where(TS == 1, np.inf, XS), "infinite")]:
+    for ts, xs, cause in [
+        (TS[::-1], XS, "increasing"),
+        (TS, np.where(TS == 1, np.inf, XS), "infinite"),
+    ]:
         field = solved(ts, xs)
         assert not field.ok and cause in field.message
         with pytest.raises(ValueError, match=cause):

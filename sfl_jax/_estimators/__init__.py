@@ -1,6 +1,15 @@
 """Pure estimators and objectives: all of them work under `jit`, `vmap`, `grad` and `jvp`."""
 
-from .linear import FilterPath, gcv, neg_log_evidence, solve, solve_path
+from .linear import FilterPath, gcv, gram, neg_log_evidence, solve, solve_path
 from .refine import refine, smooth
 
-__all__ = ["FilterPath", "gcv", "neg_log_evidence", "refine", "smooth", "solve", "solve_path"]
+__all__ = [
+    "FilterPath",
+    "gcv",
+    "gram",
+    "neg_log_evidence",
+    "refine",
+    "smooth",
+    "solve",
+    "solve_path",
+]

@@ -16,6 +16,7 @@ from .._numerics.trees import as_dtype, as_module, compiled, replace
 from .._solvers import (
     AbstractSolver,
     AbstractSystem,
+    Exact,
     LinearProblem,
     Noise,
     Penalty,
@@ -165,6 +166,27 @@ def solve(
 def _solve(regression: Regression, filter: AbstractFilter | None) -> Field:
     regression = regression.prepared()
     return regression.field(regression.system().solve(regression.resolved(filter)), filter)
+
+
+def gram(windows: Windows, kernel: AbstractKernel) -> Float[Array, "..."]:
+    """The unwhitened Gram matrix `B K Bᵀ`, zero in the rows and columns that are not valid.
+
+    Its shape is `(rows, rows)`, `(n, rows, rows)` or `(rows, n, rows, n)`, as for `kernel.gram`.
+    """
+    return _gram(Regression.checked(windows, kernel, None, None, Exact()))
+
+
+@compiled
+def _gram(regression: Regression) -> Array:
+    regression = regression.prepared()
+    (rows, states), kind = (
+        regression.windows.labels.shape,
+        regression.kernel.kind(regression.windows.nodes),
+    )
+    stack = Exact().assemble(regression.problem(), regression.kernel).gram
+    if kind == "matrix":
+        return stack[0, : rows * states, : rows * states].reshape(rows, states, rows, states)
+    return stack[0, :rows, :rows] if kind == "scalar" else stack[:, :rows, :rows]
 
 
 def gcv(

@@ -58,6 +58,16 @@ def entry_variance(
     return jnp.where(seen, measured, loose), normaliser
 
 
+def equation_slack(windows: Windows, states: States, rates: Rates, noise: Noise) -> States:
+    """Variance that loosens each equation by how far the estimate is from obeying it.
+
+    It keeps a step from a poor estimate short, and vanishes as the estimate converges.
+    """
+    defects = windows.label_map(states) - windows.forcing(rates(nodes_at(windows, states)))
+    expected = 3 * jnp.sqrt(noise.rate_variance(windows.steps))
+    return (jnp.maximum(jnp.abs(defects) - expected, 0) / 2) ** 2
+
+
 class Linearised(NamedTuple):
     problem: LinearProblem
     windows: Windows

@@ -21,9 +21,17 @@ from .._stencils import AbstractStencil, CentredAdams
 from .._windows import Chain, flatten
 from .grid import Grid, States, fill_gaps, make_grid
 from .linear import check_penalty, expect
-from .linearised import Linearised, entry_variance, grid_windows, jacobians, nodes_at
+from .linearised import (
+    Linearised,
+    entry_variance,
+    equation_slack,
+    grid_windows,
+    jacobians,
+    nodes_at,
+)
 
-_SMOOTHING_STEPS = 40
+_SMOOTHING_STEPS = 60
+_SMOOTHING_SHARE = 0.6  # Of each step; whole ones can cycle.
 
 
 def refine(
@@ -189,18 +197,23 @@ def _smooth(
     windows = grid_windows(grid, stencil)
     step = jnp.mean(windows.steps, where=windows.valid)
 
-    def advance(states: States, slack: Array) -> tuple[States, None]:
+    def advance(states: States, ease: Array) -> tuple[States, None]:
         # Extra process noise at first lets a poor start reach the right path.
-        process = jnp.sqrt(noise.process**2 + (slack * scale) ** 2 / step)
+        process = jnp.sqrt(noise.process**2 + (ease * scale) ** 2 / step)
         least = jnp.maximum(noise.measurement, eps**0.45 * scale)
         eased = replace(noise, log_process=jnp.log(process), log_measurement=jnp.log(least))
         slopes = jacobians(field.free_rates, nodes_at(windows, states))
         variance, _ = entry_variance(grid, states, eased, scale)
-        local = Linearised.about(grid, windows, states, slopes, field.free_rates, variance, eased)
-        return local.states(_noise_solved(local.problem)), None
+        slack = equation_slack(windows, states, field.free_rates, eased)
+        local = Linearised.about(
+            grid, windows, states, slopes, field.free_rates, variance, eased, slack
+        )
+        return states + _SMOOTHING_SHARE * (
+            local.states(_noise_solved(local.problem)) - states
+        ), None
 
-    slacks = jnp.geomspace(0.03, eps**0.5, _SMOOTHING_STEPS, dtype=scale.dtype)
-    states, _ = lax.scan(advance, _observer_path(grid, field), slacks)
+    easing = jnp.geomspace(0.03, eps**0.5, _SMOOTHING_STEPS, dtype=scale.dtype)
+    states, _ = lax.scan(advance, _observer_path(grid, field), easing)
     xs = jnp.zeros((data.present.size, len(scale)), scale.dtype).at[keep].set(states[grid.position])
     status = first_failure(
         data.status,

@@ -87,14 +87,14 @@ class Candidate(NamedTuple):
         return scored_step(estimate, hyper or self.hyper, self.layout.grid, self.layout.windows)
 
     def at(self, states: np.ndarray, expansion: Expansion, loosen: bool = True) -> "Candidate":
-        """Linearised about these states and this field."""
+        """Linearised about these states and this field. An empty field must not `loosen`."""
         estimate = replace(
-            self.estimate, states=states, expansion=expansion, slopes=None, defects=None
+            self.estimate, states=states, expansion=expansion, slopes=None, slack=None
         )
-        slopes, defects = linearise(estimate, self.layout.windows)
-        expected = self.hyper.noise.process / np.sqrt(self.layout.windows.steps)[:, None]
-        defects = loosen * np.maximum(np.abs(defects) - 3 * np.asarray(expected), 0) / 2
-        return self._replace(estimate=replace(estimate, slopes=slopes, defects=defects))
+        slopes, slack = linearise(estimate, self.layout.windows)
+        return self._replace(
+            estimate=replace(estimate, slopes=slopes, slack=loosen * np.asarray(slack))
+        )
 
     def moved(self, scored: Scored, share: float) -> "Candidate":
         """Take the new field, and `share` of the way to the new states."""

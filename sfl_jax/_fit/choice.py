@@ -17,7 +17,7 @@ from .validation import make_pieces, rollout_error
 _ROLLOUT_RATIO = 2.0
 # Nats per output. The smooth kernel's evidence is a maximum over its hyperparameters, where the
 # sparse model's is an average.
-_TUNING_COST = 2.0
+_TUNING_COST = 3.0
 # No equation fits if the best rollouts miss by this share of the spread, and by this many times
 # the measurement noise.
 _POOR_ROLLOUT = 0.1

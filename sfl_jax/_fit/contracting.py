@@ -23,8 +23,8 @@ from .tuning import noise_from_shares
 from .validation import Pieces, make_pieces, rollout_error
 
 # Per time scale of the data, and in spreads.
-_PULLS = (0.3, 1.0, 3.0)
-_LENGTHSCALES = (1.0, 1.6, 2.5)
+_PULLS = (0.5, 1.0, 2.0)
+_LENGTHSCALES = (1.0, 1.5, 2.2)
 _MEASUREMENT_NOISE = 0.1
 _PROCESS_NOISE = 0.3
 _REFIT_STEPS = 3

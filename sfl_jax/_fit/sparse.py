@@ -19,12 +19,12 @@ from .tuning import Space, noise_from_shares, noise_shares
 
 # The search pretends that the noise is at least this share of the spread, round by round. On
 # cleaner data, any shape with slightly wrong parameters would lose to a crowd of monomials.
-_SEARCH_NOISE = (1e-2, 1e-3, 1e-4)
+_SEARCH_NOISE = (1e-2, 1e-3, 1e-4, 1e-4)
 # Terms that leave less noise than this are the whole equation.
 _EXACT = 1e-6
 _COLUMNS_AT_ONCE = 128
 _MOST_DESIGN_ENTRIES = 6 * 10**7
-_SHAPES_TRIED = 3
+_SHAPES_TRIED = 6
 # Past this much work per step, a second program without the idle smooth kernel pays for itself.
 _WORTH_COMPILING = 5e7
 
@@ -42,16 +42,17 @@ def sparse_candidate(smooth: Candidate, prior: Prior) -> Candidate:
 
     # Plain terms first: they are robust to a poor start, and often all that is needed.
     terms, cost, _ = _select(start, prior, None, _SEARCH_NOISE[0], shapes=False)
-    best = _refined(start, prior, terms, cost)
+    best = plain = _refined(start, prior, terms, cost)
     for level in _SEARCH_NOISE:
         about = best if best.score < smooth.score else start
-        if about is best and best.noise_share < _EXACT:
-            break
-        terms, cost, is_new = _select(about, prior, prior.terms_of(best.hyper.kernel), level)
+        previous = prior.terms_of(best.hyper.kernel)
+        done = best is plain and best.noise_share < _EXACT
+        terms, cost, is_new = _select(about, prior, previous, level, shapes=not done)
         trial = _refined(about, prior, terms, cost) if is_new else best
         if trial.score < best.score:
             best = trial
-        elif about.noise_share > level / 3:  # A lower level would find nothing new.
+        elif about.noise_share > level / 3 or best.noise_share < _EXACT:
+            # A lower level would find nothing new.
             break
     if start is whole or not np.isfinite(best.score):
         return best

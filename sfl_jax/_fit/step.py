@@ -7,7 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._estimators.grid import Grid, States
-from .._estimators.linearised import Jacobians, Linearised, entry_variance, jacobians, nodes_at
+from .._estimators.linearised import (
+    Jacobians,
+    Linearised,
+    entry_variance,
+    equation_slack,
+    jacobians,
+    nodes_at,
+)
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points
 from .._models import Baseline
@@ -30,8 +37,7 @@ class Estimate(eqx.Module):
     Attributes:
         expansion: The last learned field.
         slopes: Its Jacobian at `states`, about which the next step linearises.
-        defects: How far `states` is from obeying it. The next step trusts each equation less by
-            that much, so a poor estimate loosens the equations until it has improved.
+        slack: Its `equation_slack`.
         distrust: Variance added to measurements that look like outliers.
     """
 
@@ -41,7 +47,7 @@ class Estimate(eqx.Module):
     centres: Points
     expansion: Any
     slopes: Any
-    defects: Any
+    slack: Any
     states: States
     distrust: States
     spread: Float[Array, " n"]
@@ -74,10 +80,10 @@ class Scored(NamedTuple):
 
 @hot_program
 def linearise(estimate: Estimate, windows: Windows) -> tuple[Jacobians, States]:
-    """The estimate's `slopes` and `defects`."""
+    """The estimate's `slopes` and `slack`."""
     nodes = nodes_at(windows, estimate.states)
-    defects = windows.label_map(estimate.states) - windows.forcing(estimate.rates(nodes))
-    return jacobians(estimate.rates, nodes), defects
+    slack = equation_slack(windows, estimate.states, estimate.rates, estimate.hyper.noise)
+    return jacobians(estimate.rates, nodes), slack
 
 
 def _linearised(estimate: Estimate, grid: Grid, windows: Windows) -> tuple[Linearised, Array]:
@@ -85,7 +91,7 @@ def _linearised(estimate: Estimate, grid: Grid, windows: Windows) -> tuple[Linea
     variance, normaliser = entry_variance(grid, states, noise, estimate.spread)
     variance += estimate.distrust
     local = Linearised.about(
-        grid, windows, states, slopes, estimate.given_rates, variance, noise, estimate.defects**2
+        grid, windows, states, slopes, estimate.given_rates, variance, noise, estimate.slack
     )
     if estimate.penalty is not None:
         local = local._replace(problem=replace(local.problem, penalty=estimate.penalty))

@@ -16,7 +16,7 @@ class Report(eqx.Module):
     Attributes:
         rollout_errors: Of each of `CANDIDATES`: the RMS gap between rollouts and measurements,
             over each state's spread. It includes the measurement noise.
-        neg_log_evidences: Of each candidate, in nats.
+        neg_log_evidences: Of each candidate, in nats. That of the first pass is not comparable.
         tried: Which candidates were fitted; the figures of the others are zero.
         held_out: Whether the rollouts ran on data that the candidates were not solved on.
         horizon: The typical duration of a rollout.
@@ -82,7 +82,8 @@ class Report(eqx.Module):
         ]
         errors, scores = np.asarray(self.rollout_errors), np.asarray(self.neg_log_evidences)
         for k in np.flatnonzero(self.tried):
-            lines.append(f"{CANDIDATES[k]:<14}{errors[k]:>14.3g}{scores[k]:>15.1f}")
+            score = f"{scores[k]:.1f}" if k else "-"
+            lines.append(f"{CANDIDATES[k]:<14}{errors[k]:>14.3g}{score:>15}")
         width = max(14, *(len(name) + 1 for name in self.state_names))
         lines += ["", f"{'noise':<{width}}{'measurement':>14}{'relative':>15}{'process':>12}"]
         levels = map(np.asarray, (self.measurement_noise, self.relative_noise, self.process_noise))

@@ -1,5 +1,7 @@
 """Banded matrices, applied as small dense products on blocks of rows."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -57,6 +59,18 @@ class Band(eqx.Module):
         stacked = x.reshape(self.rows // self.block + 1, self.stride * self.block, -1)
         spans = jnp.concatenate([stacked[:-1], stacked[1:, : self.stride * self.reach]], axis=1)
         return (self.blocks() @ spans).reshape(self.rows, *x.shape[1:])
+
+    def along(self, x: Array, axis: int) -> Array:
+        """The product with one axis of `x`, as a sum of shifted slices.
+
+        It needs no transposition, so it beats `@` on both sides of a square matrix.
+        """
+        shifts = np.arange(self.stride * (self.reach + 1))
+        diagonals = jnp.sum(self.values * (self.offsets == shifts[:, None, None]), axis=2)
+        diagonals = diagonals.reshape(len(shifts), -1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        end = self.stride * self.rows
+        slices = (jax.lax.slice_in_dim(x, k, k + end, self.stride, axis) for k in shifts.tolist())
+        return functools.reduce(jnp.add, map(jnp.multiply, diagonals, slices))
 
     def transposed_times(self, y: Float[Array, "rows ..."]) -> Float[Array, "columns ..."]:
         like = jax.ShapeDtypeStruct((self.columns, *y.shape[1:]), y.dtype)

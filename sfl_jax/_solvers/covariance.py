@@ -88,13 +88,15 @@ class Covariance(eqx.Module):
         own, left = self.blocks()
         return Whitener(*lax.scan(factor, jnp.zeros_like(own[0]), (own, left))[1])
 
-    def added_to(self, matrix: Float[Array, "groups size size"]) -> Array:
-        """The sum, with any variance raised that rounding in `matrix` would swamp."""
+    def added_to(
+        self, matrix: Float[Array, "groups size size"], scale: Array | float = 1.0
+    ) -> Array:
+        """`matrix + scale * C`, with the least ridge that rounding in `matrix` calls for."""
         own, left = self.blocks()
         count, groups, size, _ = own.shape
         least = rounding_ridge(matrix).reshape(-1, count, size).swapaxes(0, 1)
-        own = add_diagonal(own, jnp.maximum(least - diagonal(own), 0))
-        left = jnp.broadcast_to(left, own.shape)
+        own = add_diagonal(scale * own, least)
+        left = jnp.broadcast_to(scale * left, own.shape)
         groups = max(groups, len(matrix))
         tiled = jnp.broadcast_to(matrix, (groups, *matrix.shape[1:]))
         k = np.arange(count)

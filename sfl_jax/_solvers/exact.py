@@ -31,12 +31,13 @@ from .base import (
 from .centres import farthest_points
 from .covariance import Whitener
 from .low_rank import Basis
+from .memory import require_memory
 from .penalty import Penalty, PenaltyExpansion
 from .prior import column_squares, prior_variance, with_unresolved_draw
 from .problem import LinearProblem
 from .spectral import Eigensystem, apply_filter, ridged
 
-_TILE_ROWS = 128
+_TILE_ROWS = 64
 # A draw from the prior is exact at this many nodes, and has the right covariance elsewhere.
 _PRIOR_CENTRES = 256
 
@@ -53,11 +54,12 @@ def gram_matrix(problem: LinearProblem, kernel: AbstractKernel, coupled: bool) -
     height = min(len(problem.labels), _TILE_ROWS)
 
     def tile_rows(tile: LinearProblem) -> Array:
-        own = tile.forcing.blocks(height)[0]
-        forced = _forced(problem, kernel.gram(problem.nodes, tile.nodes[: own.shape[1]]), coupled)
+        gram = kernel.gram(tile.nodes, problem.nodes)
         if coupled:
-            return jnp.einsum("hs,lisj->hjli", own, forced)[None]
-        return jnp.einsum("hs,lgs->ghl", own, forced)
+            gram = as_matrix(gram, problem.labels.shape[1])
+            return problem.forcing.along(tile.forcing.along(gram, 0), 2)[None]
+        gram = gram if gram.ndim == 3 else gram[None]
+        return problem.forcing.along(tile.forcing.along(gram, 1), 2)
 
     rows = jnp.moveaxis(lax.map(jax.checkpoint(tile_rows), problem.split(height)), 0, 1)
     size = problem.labels.size if coupled else len(problem.labels)
@@ -190,6 +192,9 @@ class ExactSystem(AbstractSystem):
         with_duals: bool = False,
     ) -> Solution:
         problem, size = self.problem, self.gram.shape[1]
+        plain = eigensystem is None and not with_gcv and self.extra is None
+        if plain and isinstance(filter, Tikhonov) and problem.covariance is not None:
+            return self._posterior_mean(filter.lam * problem.count, with_duals)
         whiten, matrix = self.whitened()
         labels = self.whitened_labels(whiten)
         filtered, freedom = apply_filter(filter, matrix, labels, eigensystem, with_gcv)
@@ -205,6 +210,17 @@ class ExactSystem(AbstractSystem):
         if isinstance(filter, Tikhonov):
             posterior = ExactPosterior(problem, filter.lam * problem.count)
         return Solution(self.expansion(whiten, filtered), posterior, gcv, duals)
+
+    def _posterior_mean(self, noise_scale: Array, with_duals: bool) -> Solution:
+        """Adding the covariance to the Gram matrix is much cheaper than whitening both sides."""
+        problem, noise = self.problem, self.problem.noise(self.coupled)
+        assert noise is not None
+        weights = PositiveDefinite.factorise(noise.added_to(self.gram, noise_scale)).solve(
+            self.labels
+        )
+        expansion = self.expansion(Whitener(None, None), weights * problem.count)
+        duals = (noise_scale * weights).reshape(problem.labels.shape) if with_duals else None
+        return Solution(expansion, ExactPosterior(problem, noise_scale), None, duals)
 
     def neg_log_evidence(self) -> Float[Array, ""]:
         noise, labels, gram = self.problem.noise(self.coupled), self.labels, self.gram
@@ -224,7 +240,10 @@ class Exact(AbstractSolver):
 
     def assemble(self, problem: LinearProblem, kernel: AbstractKernel) -> ExactSystem:
         problem = problem.padded(min(len(problem.labels), _TILE_ROWS))
-        coupled = problem.is_coupled or kernel.kind(problem.nodes) == "matrix"
+        kind, (rows, states) = kernel.kind(problem.nodes), problem.labels.shape
+        coupled = problem.is_coupled or kind == "matrix"
+        shape = (1, rows * states) if coupled else (states if kind == "diagonal" else 1, rows)
+        require_memory(problem, *shape, "Use `solver=sfl.LowRank(512)`, which streams the data.")
         penalty = problem.placed_penalty()
         extra = None if penalty is None else _PenaltyRows.of(penalty, problem, kernel)
         return ExactSystem(problem, kernel, gram_matrix(problem, kernel, coupled), coupled, extra)

@@ -31,6 +31,7 @@ from .base import (
 )
 from .centres import farthest_points
 from .covariance import Whitener
+from .memory import require_memory
 from .penalty import Penalty
 from .prior import column_squares, prior_variance, with_unresolved_draw
 from .problem import SEGMENT_ROWS, LinearProblem
@@ -262,4 +263,12 @@ class LowRank(AbstractSolver):
         centres = self.centres
         if centres is None:
             centres = farthest_points(problem.nodes, problem.used, self.rank)
+        features = eqx.filter_eval_shape(type(kernel).features, kernel, centres, centres)
+        groups, _, coupled, size = features.values.shape
+        if coupled == 1 and (problem.is_coupled or features.is_coupled):
+            groups, size = (
+                1,
+                size * (problem.labels if features.mixing is None else features.mixing).shape[1],
+            )
+        require_memory(problem, groups, size, "Use `solver=sfl.LowRank(rank)` with a lower rank.")
         return LowRankSystem(problem, Basis.of(kernel, centres, problem.is_coupled))

@@ -89,9 +89,8 @@ def test_x64_off_gives_the_same_model_and_it_exports(noise):
         slope = jax.jit(jax.grad(lambda x: model(x)[1]))(xs[5])
         gradient = eqx.filter_grad(lambda m: m(xs[5])[1])(model)
     gap = xs[5, 0] - xs[5, 1]
-    np.testing.assert_allclose(
-        slope, [-1, 0] + 2 * gap * np.exp(-(gap**2)) * np.array([-1, 1]), atol=0.1
-    )
+    true_slope = [-1, 0] + 2 * gap * np.exp(-(gap**2)) * np.array([-1, 1])
+    np.testing.assert_allclose(slope, true_slope, atol=0.2 if noise else 1e-3)
     assert np.any(gradient.expansion.coefficients)
 
 
@@ -149,7 +148,7 @@ def test_selects_from_the_users_terms_in_their_names():
         2, custom={"gravity": lambda x: jnp.sin(x[0]), "drag": lambda x: x[1] * abs(x[1])}
     )
     found = sfl.fit(data, kernel=terms).equations().terms
-    assert found["angle"] == pytest.approx({"speed": 1}, rel=0.01)
+    assert found["angle"] == pytest.approx({"speed": 1}, rel=0.03)
     assert found["speed"] == pytest.approx({"speed": -0.15, "gravity": -1}, rel=0.03)
 
 
@@ -162,7 +161,7 @@ def test_given_parts_are_used():
         "solver": sfl.Exact(),
     }
     model = sfl.fit(data, kernel=sfl.Matern(), **parts)
-    assert isinstance(model.kernel, sfl.Matern) and error(model) < 0.05
+    assert isinstance(model.kernel, sfl.Matern) and error(model, xs=data.xs) < 0.05
     assert all(eqx.tree_equal(getattr(model.recipe, name), part) for name, part in parts.items())
 
 

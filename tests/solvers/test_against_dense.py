@@ -8,6 +8,7 @@ from scipy.sparse.linalg import splu
 from scipy.stats import multivariate_normal
 
 import sfl_jax as sfl
+from sfl_jax._numerics.linalg import PositiveDefinite
 from sfl_jax._solvers import SEGMENT_ROWS
 from tests import truth
 
@@ -106,9 +107,27 @@ def test_posterior_mean_and_evidence(solver, kind, dtype):
 def test_exact_gram_in_several_tiles():
     windows = windows_of(count=3, samples=100, duration=10.0)
     a, b, nodes = truth.dense_operators(windows)
-    covariance = b @ truth.rbf(nodes, nodes) @ b.T + 0.02**2 * a @ a.T
+    gram, valid = b @ truth.rbf(nodes, nodes) @ b.T, np.asarray(windows.valid)
+    np.testing.assert_allclose(
+        np.asarray(sfl.gram(windows, sfl.RBF()))[valid][:, valid], gram, atol=1e-13
+    )
+    covariance = gram + 0.02**2 * a @ a.T
     expected = -multivariate_normal(cov=covariance).logpdf((a @ nodes).T).sum()
     assert sfl.neg_log_evidence(windows, sfl.RBF(), sfl.Noise(0.02)) == pytest.approx(expected)
+
+
+def test_large_factorisations_match_numpy(dtype):
+    z = np.random.default_rng(0).normal(size=(1100, 2))
+    matrix = truth.rbf(z, z) + np.eye(1100)
+
+    @jax.jit
+    def computed(matrix):
+        system = PositiveDefinite.factorise(matrix[None])
+        return system.factor[0], system.inverse()[0]
+
+    expected = np.linalg.cholesky(matrix), np.linalg.inv(matrix)
+    for actual, true in zip(computed(matrix.astype(dtype)), expected, strict=True):
+        assert truth.relative_error(actual, true) < truth.tolerance(dtype, 1e-12, 1e-4)
 
 
 def test_streaming_is_exact_when_segments_end_with_their_runs(dtype):
@@ -171,6 +190,18 @@ def test_a_failed_factorisation_is_never_a_result(dtype):
         field(QUERIES)
     with pytest.raises(RuntimeError, match="factorisation failed"):
         sfl.solve(windows, sfl.RBF(), sfl.Tikhonov(1e-3), known=lambda x: x / 0)
+
+
+@pytest.mark.parametrize(
+    "solver, remedy", [(sfl.Exact(), r"LowRank\(512"), (sfl.LowRank(10**6), "lower rank")]
+)
+def test_a_problem_that_cannot_fit_is_refused_before_allocating(solver, remedy):
+    def solved(ts):
+        windows = sfl.make_windows(sfl.Trajectories(ts, ts))
+        return sfl.solve(windows, sfl.RBF(), sfl.Tikhonov(1e-6), solver=solver)
+
+    with pytest.raises(MemoryError, match=remedy):
+        jax.eval_shape(solved, jax.ShapeDtypeStruct((10**6,), float))
 
 
 def test_a_ridge_below_rounding_still_gives_a_field(dtype):
