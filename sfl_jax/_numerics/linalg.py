@@ -19,7 +19,6 @@ Stack = Float[Array, "groups size size"]
 
 # Below this size one LAPACK call beats splitting the work into matrix products.
 _LEAF_SIZE = 256
-_MOST_PANELS = 8
 
 
 def map_stack(fn: Callable[..., Any], *stacks: Array) -> Any:
@@ -52,37 +51,8 @@ def _looped_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
     return stacked
 
 
-def _lapack_cholesky(matrix: Array) -> Array:
-    # The transpose is the same matrix, and already in LAPACK's column order.
-    return lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-
-
-@precise
-def _cholesky_by_panels(matrix: Array) -> Array:
-    """Most of the work becomes matrix products, which XLA runs faster than the CPU's LAPACK."""
-    size = len(matrix)
-    width = -(-size // min(size // _LEAF_SIZE, _MOST_PANELS))
-    upper = jnp.zeros_like(matrix)
-    for start in range(0, size, width):
-        end = min(start + width, size)
-        rows = matrix[start:end, start:]
-        if start:
-            rows -= upper[:start, start:end].T @ upper[:start, start:]
-        corner = _lapack_cholesky(rows[:, : end - start])
-        rest = lax.linalg.triangular_solve(
-            corner, rows[:, end - start :].T, lower=True, transpose_a=True
-        )
-        upper = upper.at[start:end, start:].set(jnp.concatenate([corner.T, rest.T], axis=1))
-    return upper.T
-
-
-@_looped_on_cpu
-def _cholesky(matrix: Array) -> Array:
-    if len(matrix) < 4 * _LEAF_SIZE:
-        return _lapack_cholesky(matrix)
-    return lax.platform_dependent(matrix, cpu=_cholesky_by_panels, default=_lapack_cholesky)
-
-
+# The transpose is the same matrix, and already in LAPACK's column order.
+_cholesky = _looped_on_cpu(lambda a: lax.linalg.cholesky(a.T, symmetrize_input=False))
 _forward = _looped_on_cpu(lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True))
 _backward = _looped_on_cpu(
     lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True, trans=1)

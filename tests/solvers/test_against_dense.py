@@ -117,8 +117,8 @@ def test_exact_gram_in_several_tiles():
 
 
 def test_large_factorisations_match_numpy(dtype):
-    z = np.random.default_rng(0).normal(size=(1100, 2))
-    matrix = truth.rbf(z, z) + np.eye(1100)
+    z = np.random.default_rng(0).normal(size=(600, 2))
+    matrix = truth.rbf(z, z) + np.eye(600)
 
     @jax.jit
     def computed(matrix):
