@@ -68,6 +68,7 @@ def test_steps_keep_their_accuracy_far_from_the_origin(dtype):
         (([0, np.nan, 2, 3], XS), {}, "`ts` holds NaN"),
         ((TS, [1, 2, np.inf, 3]), {}, "sample 2: `xs` holds infinite"),
         ((TS, ["a", "b", "c", "d"]), {}, "must hold numbers"),
+        (((TS + 1.7e9).astype(np.float32), XS), {}, "some have merged"),
         ((TS, XS * 1j), {}, "real numbers"),
         (([], []), {}, "Too few samples"),
         ((TS, XS, XS), {}, "set `input_mode`"),

@@ -9,11 +9,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
+from docs import make_api
 from examples import train_encoder
 from tests.conftest import ROOT
 
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in p.read_text(encoding="utf-8")
 ]
 
 
@@ -46,10 +49,16 @@ def run_cells(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_documented_code_runs(page, run_cells):
-    run_cells(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), page.name)
+    run_cells(
+        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL), page.name
+    )
 
 
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda n: n.name)
 def test_notebook_runs_from_top_to_bottom(notebook, run_cells):
-    cells = json.loads(notebook.read_text())["cells"]
+    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
     run_cells(["".join(c["source"]) for c in cells if c["cell_type"] == "code"], notebook.name)
+
+
+def test_api_reference_is_current():
+    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.page(), "Run docs/make_api.py."

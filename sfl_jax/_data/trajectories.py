@@ -86,6 +86,8 @@ class Trajectories(eqx.Module):
             inputs = xp.where(present[..., None], inputs.astype(states.dtype), 0)
         self.status = _check({fault: where & present for fault, where in faults.items()})
 
+        _refuse_merged_times(ts, elapsed, present)
+
         self.elapsed = elapsed
         self.rounding = _float32_remainder(elapsed)
         self.xs = xp.where(present[..., None], states, np.nan)
@@ -129,6 +131,18 @@ def _split_origin(ts: Any, present: Any) -> tuple[Any, Any]:
     first = xp.take_along_axis(ts, xp.argmax(present, axis=1)[:, None], axis=1)
     origin, elapsed = seconds_since(ts, first)
     return origin[:, 0], xp.where(present, elapsed, 0)
+
+
+def _refuse_merged_times(ts: Any, elapsed: Any, present: Any) -> None:
+    """Times that rounding made equal would pass for repeated measurements."""
+    if is_traced((ts, present)) or ts.dtype != np.float32:
+        return
+    steps = np.diff(elapsed)[present[:, 1:] & present[:, :-1]]
+    if np.any(steps == 0) and np.spacing(np.abs(ts[present]).max()) > steps.mean() / 4:
+        raise ValueError(
+            "`ts` is float32, which is too coarse for times this large: some have merged. Pass "
+            "them as a NumPy float64 array, or subtract the first time before converting."
+        )
 
 
 def _float32_remainder(elapsed: Any) -> Any:

@@ -1,7 +1,8 @@
 """Pure estimators and objectives: all of them work under `jit`, `vmap`, `grad` and `jvp`."""
 
 from .linear import FilterPath, gcv, gram, neg_log_evidence, solve, solve_path
-from .refine import refine, smooth
+from .refine import refine
+from .smooth import smooth
 
 __all__ = [
     "FilterPath",

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from .._estimators.linearised import nodes_at
-from .._kernels import Points
+from .._kernels import AbstractKernel, ControlAffine, Points
+from .._kernels.coordinates import AbstractScaledKernel
 from .._numerics.trees import replace
 from .._solvers import Expansion
 from .._solvers.centres import farthest_points
@@ -191,12 +192,17 @@ class Candidate(NamedTuple):
     def recentred(self) -> "Candidate":
         estimate = self.estimate
         return self.changed(
-            centres=pick_centres(self.layout, estimate.states, len(estimate.centres))
+            centres=pick_centres(
+                self.layout, estimate.states, len(estimate.centres), self.hyper.kernel
+            )
         )
 
 
-def pick_centres(layout: Layout, states: Any, rank: int) -> Points:
-    return _pick_centres(layout.windows, states, rank, layout.recording.scales.affine)
+def pick_centres(layout: Layout, states: Any, rank: int, kernel: AbstractKernel) -> Points:
+    kinds = (ControlAffine, AbstractScaledKernel)
+    parts = jax.tree.leaves(kernel, is_leaf=lambda part: isinstance(part, kinds))
+    found = {isinstance(part, ControlAffine) for part in parts if isinstance(part, kinds)}
+    return _pick_centres(layout.windows, states, rank, found == {True})
 
 
 @cold_program

@@ -42,7 +42,7 @@ class Split(NamedTuple):
         layout = smooth.layout
         recording, runs = layout.recording, layout.recording.runs
         held_out = runs % 3 == 1
-        if runs[-1] < 2:
+        if not 0.15 < np.mean(held_out[recording.samples.linked]) < 0.5:
             share = (np.arange(len(runs)) - np.searchsorted(runs, runs)) / np.bincount(runs)[runs]
             held_out = share >= 2 / 3
         states = np.asarray(smooth.estimate.states)[layout.position]
@@ -59,7 +59,7 @@ class Split(NamedTuple):
         """Solve again on the training part alone, and roll out on the other."""
         layout, estimate = self.training, candidate.estimate
         states = np.asarray(layout.grid.chain.xs)
-        centres = pick_centres(layout, states, len(estimate.centres))
+        centres = pick_centres(layout, states, len(estimate.centres), candidate.hyper.kernel)
         unlearned = replace(
             estimate.expansion, coefficients=0 * np.asarray(estimate.expansion.coefficients)
         )

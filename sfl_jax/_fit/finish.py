@@ -85,7 +85,7 @@ def _on_all_data(tuned: Candidate, recording: Recording, rank: int) -> tuple[Can
     states = np.asarray(layout.grid.chain.xs)
     distrust = np.zeros_like(states)
     distrust[layout.position] = recording.spikes**2
-    solver = LowRank(rank, pick_centres(layout, states, rank))
+    solver = LowRank(rank, pick_centres(layout, states, rank, tuned.hyper.kernel))
     current = tuned._replace(layout=layout).changed(distrust=distrust)
     current = current.at(states, tuned.estimate.expansion)
     limit = max(OUTLIER_DEVIATIONS * tuned.noise_share, LEAST_OUTLIER) * recording.spread

@@ -61,7 +61,8 @@ def fit(
         learn: The rows of the field to learn; the others are `known` alone.
         conserve: Rows `c` for which `c · x` stays constant.
         positive: Keep the measured states positive.
-        affine: Whether the field is `f(x) + g(x) u`, or any `F(x, u)`.
+        affine: Whether the field is `f(x) + g(x) u`, or any `F(x, u)`. A kernel of your own,
+            other than `Terms`, decides this itself.
         kernel: Use this structure alone. Its hyperparameters start from the data's scales and
             are tuned. From `Terms`, a few terms are selected.
         penalty: A soft constraint, as in `solve`.

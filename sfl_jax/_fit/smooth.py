@@ -34,7 +34,7 @@ def untrained(
     rough[recording.measured :] = rough.max()
     guessed = noise_from_shares([rough, rough / 3 + 3e-3, rough / 3], recording)
     hyper = Hyperparameters(prior.kernel, guessed if noise is None else noise, known)
-    centres = pick_centres(layout, states, prior.rank)
+    centres = pick_centres(layout, states, prior.rank, prior.kernel)
     nothing = Expansion(prior.kernel, centres, np.zeros(prior.coefficient_shape(centres)), True)
     distrust = np.zeros_like(states)
     distrust[layout.position] = recording.spikes**2

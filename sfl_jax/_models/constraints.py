@@ -32,12 +32,13 @@ class Positivity(eqx.Module):
 
     def __call__(self, xs: Float[Array, "points n"], rates: Rates) -> Rates:
         withheld = jnp.where(self.applies, jnp.maximum(-self.fastest_decay * xs - rates, 0), 0)
-        if not len(self.invariants):
-            return rates + withheld
-        # The other states give back what was withheld, each in proportion to its size.
-        shares = jnp.abs(xs)[:, None, :] * self.invariants
-        balance = shares @ self.invariants.T
-        ridge = jnp.finfo(xs.dtype).eps * jnp.trace(balance, axis1=1, axis2=2) + 1e-30
-        balance = balance + ridge[:, None, None] * jnp.eye(len(self.invariants), dtype=xs.dtype)
-        amounts = jnp.linalg.solve(balance, (withheld @ self.invariants.T)[..., None])
-        return rates + withheld - jnp.sum(amounts * shares, axis=1)
+        # The other states give back what was withheld, each in proportion to its size. Making the
+        # invariants orthogonal in that weighting lets each be restored without undoing another.
+        sizes, tiny = jnp.abs(xs), jnp.finfo(xs.dtype).tiny ** 0.5
+        rows = [jnp.broadcast_to(row, xs.shape) for row in self.invariants]
+        while rows:
+            row = rows.pop()
+            shares = sizes * row / (jnp.sum(sizes * row**2, axis=1, keepdims=True) + tiny)
+            withheld -= shares * jnp.sum(row * withheld, axis=1, keepdims=True)
+            rows = [other - row * jnp.sum(shares * other, axis=1, keepdims=True) for other in rows]
+        return rates + withheld

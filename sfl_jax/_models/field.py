@@ -14,7 +14,7 @@ from .._data import InputMode
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points, energy_kernel, has_energy, normals_from
 from .._numerics.status import describe, raise_on_failure
-from .._numerics.trees import as_dtype, compiled, fixed, floating, precise, replace
+from .._numerics.trees import as_dtype, compiled, fixed, floating, is_traced, precise, replace
 from .._numerics.wide_trees import first_largest, with_remainder
 from .._numerics.widen import has_float64, plus_remainder, remainder_of, widened
 from .._solvers import AbstractSolver, Expansion, Noise, Penalty
@@ -62,6 +62,13 @@ class Field(eqx.Module):
     positivity: Positivity | None = fixed(default=None)
     # What float32 dropped from a float64 `(expansion, posterior)`; evaluation adds it back.
     remainder: list[Array] | None = fixed(default=None)
+
+    def __repr__(self) -> str:
+        states, inputs = ", ".join(self.state_names), ", ".join(self.input_names)
+        text = f"Field of {states}" + (f" with {self.input_mode} inputs {inputs}" if inputs else "")
+        if self.report is None or is_traced(self.report) or np.shape(self.report.chosen):
+            return f"{text}: {type(self.kernel).__name__} kernel, {len(self.expansion.centres)} centres"
+        return f"{text}: {self.report.choice} model, rollout error {self.report.rollout_error:.3g}"
 
     @property
     def kernel(self) -> AbstractKernel:

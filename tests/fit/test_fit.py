@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import sfl_jax as sfl
+from sfl_jax._models import Positivity
 from tests import truth
 
 SHAPE = {"count": 4, "samples": 40, "duration": 6.0}
@@ -37,6 +38,7 @@ def test_recovers_a_polynomial_equation_and_the_noise():
     assert terms["x0"] == pytest.approx({"x1": 1}, rel=0.02)
     assert terms["x1"] == pytest.approx({"x0": -1, "x1": 1.5, "x0**2*x1": -1.5}, rel=0.02)
     assert model.report.choice == "sparse" and "Chose the sparse model" in str(model.report)
+    assert repr(model).startswith("Field of x0, x1: sparse model, rollout error 0.0")
     np.testing.assert_allclose(model.report.measurement_noise, 0.02, rtol=0.2)
 
 
@@ -188,6 +190,22 @@ def test_positive_states_stay_positive_where_the_field_would_cross_zero():
     xs = sfl.fit(data, positive=True).simulate(4.0, np.arange(10.0)).xs[:, 0]
     np.testing.assert_allclose(xs[:4], [4, 3, 2, 1], atol=0.02)
     assert np.all(xs > 0) and xs[-1] < 1e-3
+
+
+def test_the_limit_on_decay_keeps_several_invariants():
+    invariants = np.array([[1.0, 1, 1, 0], [0, 1, 2, 1]])
+    limit = Positivity(np.array(10.0), np.ones(4, bool), invariants)
+    xs, rates = np.array([[0.0, 1, 2, 3]]), np.array([[-1.0, 2, -1, 0]])
+    limited = np.asarray(limit(xs, rates))[0]
+    assert limited[0] == 0 and limited[1] > 0
+    np.testing.assert_allclose(invariants @ limited, 0, atol=1e-12)
+
+
+def test_a_plain_kernel_of_your_own_sees_the_inputs():
+    ts = 0.1 * np.arange(100)
+    x = truth.flow(lambda z: [np.sin(3 * z[1]) ** 2 - z[0], 1], [2, 0], ts)[:, 0]
+    model = sfl.fit(sfl.Trajectories(ts, x, np.sin(3 * ts), input_mode="smooth"), kernel=sfl.RBF())
+    np.testing.assert_allclose(model(x, np.sin(3 * ts))[:, 0], np.sin(3 * ts) ** 2 - x, atol=0.01)
 
 
 def test_data_that_no_equation_fits_gets_bounded_rollouts():
