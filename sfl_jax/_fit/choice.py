@@ -50,12 +50,9 @@ def best_candidate(
     errors = {name: rollout_error(candidate, pieces) for name, candidate in candidates.items()}
     name = _winner(candidates, errors, prior)
     enough = start.layout.recording.samples.linked.sum() >= _LEAST_SAMPLES_TO_SPLIT
+    poor = _fits_poorly(smooth, errors[name])
     # The first pass can only win here by memorising the data, unless refinement failed.
-    if not (
-        enough
-        and "smooth" in candidates
-        and (name == "first pass" or _fits_poorly(smooth, errors[name]))
-    ):
+    if not (enough and "smooth" in candidates and (poor or name == "first pass")):
         return Choice(name, candidates, errors, pieces.horizon, False)
 
     split = Split.of(smooth)
@@ -64,9 +61,9 @@ def best_candidate(
         candidates["contracting"], errors["contracting"] = contracting_candidate(
             smooth, prior, split
         )
-    return Choice(
-        _winner(candidates, errors, prior), candidates, errors, split.pieces.horizon, True
-    )
+    # Where no equation fits, the evidence rewards one-step prediction, and such models drift.
+    name = min(errors, key=errors.__getitem__) if poor else _winner(candidates, errors, prior)
+    return Choice(name, candidates, errors, split.pieces.horizon, True)
 
 
 def _winner(candidates: dict[str, Candidate], errors: dict[str, float], prior: Prior) -> str:

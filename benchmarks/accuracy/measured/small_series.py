@@ -23,7 +23,7 @@ def fit_lynx_hare(ts, xs):
 def fit_alpha_pinene(ts, xs):
     import sfl_jax as sfl
 
-    return sfl.fit(sfl.Trajectories(ts, xs))
+    return sfl.fit(sfl.Trajectories(ts, xs), positive=True, conserve=[[1] * 5])
 
 
 def save_plot(name, table, ts, path):
