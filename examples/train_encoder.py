@@ -32,7 +32,7 @@ def held_out_loss(model, ts, readings):
     training = sfl.make_windows(sfl.Trajectories(ts[::2], latent[::2]))
     held_out = sfl.make_windows(sfl.Trajectories(ts[1::2], latent[1::2]))
     field = sfl.solve(training, sfl.RBF(2.0), model.filter)
-    return jnp.log(jnp.mean(sfl.residual(held_out, field) ** 2))
+    return jnp.log(jnp.mean(sfl.residual(held_out, field) ** 2, axis=0)).mean()
 
 
 def train(steps=300):
@@ -40,8 +40,9 @@ def train(steps=300):
     rng = np.random.default_rng(0)
     clean = sfl.reference.pendulum.sample(jax.random.key(0), runs=6, samples=40, noise=0.005)
     ts, states = clean.ts.astype(np.float32), np.asarray(clean.xs, np.float32)
-    sources = np.concatenate([states, rng.standard_normal(states.shape)], axis=-1)
-    readings = (sources @ rng.standard_normal((4, 6))).astype(np.float32)
+    sources = np.concatenate([states, 0.3 * rng.standard_normal(states.shape)], axis=-1)
+    mixing = np.linalg.qr(rng.standard_normal((6, 4)))[0]
+    readings = (sources @ mixing.T).astype(np.float32)
 
     encoder = eqx.nn.Linear(6, 2, use_bias=False, dtype=jnp.float32, key=jax.random.key(1))
     model = Model(encoder, sfl.Tikhonov(np.float32(0.1)))
