@@ -100,7 +100,8 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
     close = linked & (steps <= _GAP_STEPS * usual_step)
     clock = _Clock(np.cumsum(steps * close) - steps * close, run_numbers(close))
 
-    spikes = np.stack([_spikes(column, clock.runs) for column in xs.T], axis=1)
+    spikes = np.stack([_far_outliers(column, clock.runs) for column in xs.T], axis=1)
+    spikes += np.stack([_lone_spikes(c, clock) for c in np.where(spikes > 0, np.nan, xs).T], axis=1)
     tidy = np.where(spikes > 0, np.nan, xs)
     samples = Chain(xs, us, steps, linked)
     guess = filled(samples, tidy)
@@ -165,7 +166,7 @@ def _spread(columns: np.ndarray) -> np.ndarray:
     return np.where(deviation > 1e-12 * size, deviation, np.where(size > 0, size, 1))
 
 
-def _spikes(column: np.ndarray, runs: np.ndarray) -> np.ndarray:
+def _far_outliers(column: np.ndarray, runs: np.ndarray) -> np.ndarray:
     """Lone values far outside the range of the rest, which would spoil every scale."""
     seen = np.flatnonzero(~np.isnan(column))
     values = column[seen]
@@ -179,19 +180,57 @@ def _spikes(column: np.ndarray, runs: np.ndarray) -> np.ndarray:
     return sizes
 
 
+def _lone_spikes(column: np.ndarray, clock: "_Clock") -> np.ndarray:
+    """Large misses of the cubic through four neighbours, where those agree among themselves.
+
+    A fit would hide them in its noise. The evidence later forgives any that are real.
+    """
+    seen = clock.distinct(column)
+    ts, runs, values = clock.ts[seen], clock.runs[seen], column[seen]
+    first, end = np.searchsorted(runs, runs), np.searchsorted(runs, runs, "right")
+    own = np.arange(len(seen))
+    own = own[(end - first >= 8) & (own > first) & (own < end - 1)]
+    sizes = np.zeros_like(column)
+    if not len(own):
+        return sizes
+    index = np.clip(own - 2, first[own], end[own] - 5)[:, None] + np.arange(5)
+    weights = _difference_weights(ts[index])
+    differences = (weights * values[index]).sum(axis=1)
+    misses = differences / weights[index == own[:, None]]
+    large = np.abs(differences) > 12 * np.median(np.abs(differences))
+    for k in np.flatnonzero(large & (np.abs(misses) > np.std(values) / 4)):
+        near = slice(max(k - 2, 0), k + 3)
+        mended = differences[near] - misses[k] * (weights[near] * (index[near] == own[k])).sum(
+            axis=1
+        )
+        if np.abs(mended).max() < np.abs(differences[near]).max() / 8:
+            sizes[seen[own[k]]] = abs(misses[k])
+    return sizes
+
+
+def _difference_weights(ts: np.ndarray) -> np.ndarray:
+    """Of each row's highest divided difference, scaled to leave white noise its size."""
+    places = (ts - ts[:, :1]) / (ts[:, -1:] - ts[:, :1])
+    weights = 1 / (places[:, :, None] - places[:, None, :] + np.eye(ts.shape[1])).prod(axis=2)
+    return weights / np.linalg.norm(weights, axis=1, keepdims=True)
+
+
 class _Clock(NamedTuple):
     """One time axis for all runs, with the breaks between them closed up."""
 
     ts: np.ndarray
     runs: np.ndarray
 
+    def distinct(self, column: np.ndarray) -> np.ndarray:
+        """Where the column is measured, leaving out repeats of a time."""
+        seen = np.flatnonzero(~np.isnan(column))
+        later = np.diff(self.ts[seen], prepend=-1) > 0
+        return seen[later | (np.diff(self.runs[seen], prepend=-1) > 0)]
+
     def motion(self, column: np.ndarray) -> tuple[float, float, int]:
         """A column's noise, its RMS rate, and the lag at which it moves by more than the noise."""
-        seen = np.flatnonzero(~np.isnan(column))
-        distinct = (np.diff(self.ts[seen], prepend=-1) > 0) | (
-            np.diff(self.runs[seen], prepend=-1) > 0
-        )
-        ts, runs, values = (array[seen[distinct]] for array in (self.ts, self.runs, column))
+        seen = self.distinct(column)
+        ts, runs, values = self.ts[seen], self.runs[seen], column[seen]
         noise = _roughness(ts, runs, values)
         rate, lag = 0.0, 1
         while (within := runs[lag:] == runs[:-lag]).any():
@@ -222,8 +261,6 @@ def _roughness(ts: np.ndarray, runs: np.ndarray, values: np.ndarray) -> float:
         if len(starts) < 3:
             continue
         index = starts[:, None] + np.arange(width)
-        places = (ts[index] - ts[index[:, :1]]) / (ts[index[:, -1:]] - ts[index[:, :1]])
-        weights = 1 / (places[:, :, None] - places[:, None, :] + np.eye(width)).prod(axis=2)
-        sizes = np.abs((weights * values[index]).sum(axis=1)) / np.linalg.norm(weights, axis=1)
+        sizes = np.abs((_difference_weights(ts[index]) * values[index]).sum(axis=1))
         return float(np.median(sizes) / 0.6745)
     return float(np.std(values) / 30)

@@ -99,7 +99,8 @@ def test_samples_obey_the_law_and_give_bands_on_energy_and_rollouts():
         return sample(QUERIES), slopes, energy - energy[0], sample.simulate(start, ts, dt=0.25).xs
 
     rates, slopes, energy, paths = map(np.asarray, jax.jit(jax.vmap(measured))(KEYS[:300]))
-    np.testing.assert_allclose(rates, slopes @ (J - R).T, atol=1e-7)
+    # A draw has large weights that cancel, so its rounding error is far above eps.
+    np.testing.assert_allclose(rates, slopes @ (J - R).T, atol=1e-6)
     np.testing.assert_allclose(rates.std(axis=0), model.std(QUERIES), rtol=0.25)
     true_energy = QUERIES[:, 1] ** 2 / 2 - np.cos(QUERIES[:, 0])
     true_path = solve_ivp(lambda _, x: pendulum(x), (0, 5), start, t_eval=ts, rtol=1e-9).y.T
