@@ -67,7 +67,7 @@ class Field(eqx.Module):
         states, inputs = ", ".join(self.state_names), ", ".join(self.input_names)
         text = f"Field of {states}" + (f" with {self.input_mode} inputs {inputs}" if inputs else "")
         if self.report is None or is_traced(self.report) or np.shape(self.report.chosen):
-            return f"{text}: {type(self.kernel).__name__} kernel, {len(self.expansion.centres)} centres"
+            return f"{text}: {type(self.kernel).__name__} kernel"
         return f"{text}: {self.report.choice} model, rollout error {self.report.rollout_error:.3g}"
 
     @property
