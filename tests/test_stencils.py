@@ -86,9 +86,10 @@ def test_savitzky_golay_matches_scipy(dtype):
 def test_order_on_irregular_grids_against_diffrax():
     stencils = [*map(AB, (1, 2, 3, 4)), *map(AM, (1, 2, 3, 4)), *map(BDF, (1, 2, 3, 4))]
     stencils += [CA(4), CA(6), SavitzkyGolay(5, 2), SavitzkyGolay(6, 3)]
-    pattern = np.append(0, np.cumsum(np.random.default_rng(0).uniform(0.5, 1.5, (5,))))
+    # No step is so short that its defect sinks to the error of the integrator.
+    pattern = np.cumsum([0, 0.7, 1.3, 0.8, 1.2, 1.0])
     starts = np.random.default_rng(1).uniform(-1.5, 1.5, (1, 20, 2)).repeat(2, 0).reshape(40, 2)
-    ts = np.repeat([0.04, 0.02], 20)[:, None] * pattern
+    ts = np.repeat([0.08, 0.04], 20)[:, None] * pattern
     field = sfl.reference.pendulum
     xs = sfl.reference.sample(field, starts, ts).xs
 
