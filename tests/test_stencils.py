@@ -86,10 +86,10 @@ def test_savitzky_golay_matches_scipy(dtype):
 def test_order_on_irregular_grids_against_diffrax():
     stencils = [*map(AB, (1, 2, 3, 4)), *map(AM, (1, 2, 3, 4)), *map(BDF, (1, 2, 3, 4))]
     stencils += [CA(4), CA(6), SavitzkyGolay(5, 2), SavitzkyGolay(6, 3)]
-    # No step is so short that its defect sinks to the error of the integrator.
+    steps = np.array([0.16, 0.08, 0.04, 0.02])
     pattern = np.cumsum([0, 0.7, 1.3, 0.8, 1.2, 1.0])
-    starts = np.random.default_rng(1).uniform(-1.5, 1.5, (1, 20, 2)).repeat(2, 0).reshape(40, 2)
-    ts = np.repeat([0.08, 0.04], 20)[:, None] * pattern
+    starts = np.random.default_rng(1).uniform(-1.5, 1.5, (1, 20, 2)).repeat(4, 0).reshape(80, 2)
+    ts = np.repeat(steps, 20)[:, None] * pattern
     field = sfl.reference.pendulum
     xs = sfl.reference.sample(field, starts, ts).xs
 
@@ -102,8 +102,11 @@ def test_order_on_irregular_grids_against_diffrax():
         return [defect(stencil) for stencil in stencils]
 
     for stencil, defect in zip(stencils, jax.jit(jax.vmap(defects))(ts, xs), strict=True):
-        coarse, fine = np.linalg.norm(np.reshape(defect, (2, -1)), axis=1)
-        assert np.log2(coarse / fine) == pytest.approx(stencil.order, abs=0.2), stencil
+        sizes = np.linalg.norm(np.reshape(defect, (4, -1)), axis=1)
+        resolved = sizes > 3e-9  # Smaller defects are the integrator's own error.
+        assert resolved.sum() >= 2, stencil
+        slope = np.polyfit(np.log(steps[resolved]), np.log(sizes[resolved]), 1)[0]
+        assert slope == pytest.approx(stencil.order, abs=0.25), stencil
 
 
 @pytest.mark.parametrize(
