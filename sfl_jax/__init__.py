@@ -34,7 +34,7 @@ from ._kernels import (
 )
 from ._models import Field, Report, Rollout
 from ._numerics.trees import trainable
-from ._solvers import AbstractSolver, Exact, LowRank, Noise, Penalty
+from ._solvers import AbstractSolver, Exact, Iterative, LowRank, Noise, Penalty
 from ._stencils import (
     BDF,
     AbstractStencil,
@@ -66,6 +66,7 @@ __all__ = [
     "Flow",
     "GradientFlow",
     "IteratedTikhonov",
+    "Iterative",
     "Landweber",
     "LowRank",
     "Matern",

@@ -155,6 +155,10 @@ class Landweber(AbstractFilter):
     def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
         return _one_minus_power(-spectrum / bound, self.iterations) / bound
 
+    def iterate(self, times: Callable[[Array], Array], rhs: Array) -> Array:
+        """The filter applied to `rhs`, for an operator `times` with its spectrum in [0, 1]."""
+        return lax.fori_loop(1, self.iterations, lambda _, last: last + rhs - times(last), rhs)
+
 
 class NuMethod(AbstractFilter):
     """Accelerated descent: `t` steps do the work of `t²` of Landweber's.

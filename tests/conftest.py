@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from sfl_jax._fit.compiling import cpu_options
+from sfl_jax._numerics.compiling import cpu_options
 
 ROOT = Path(__file__).parents[1]
 

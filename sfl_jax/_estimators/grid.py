@@ -1,5 +1,7 @@
 """The times at which refinement estimates the state: the samples, and nodes between them."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._data import InputMode
+from .._numerics.band import pad_axis
 from .._numerics.lagrange import interpolate
+from .._numerics.trees import replace
 from .._solvers import SEGMENT_ROWS
 from .._windows import Chain, run_bounds
 
@@ -25,12 +29,21 @@ class Grid(eqx.Module):
     chain: Chain
     measured: States
     counts: States
-    position: Int[Array, " samples"]
+    position: Any
     input_mode: InputMode | None = eqx.field(static=True)
 
     @property
     def active(self) -> Bool[Array, " nodes"]:
         return self.chain.linked | jnp.roll(self.chain.linked, 1)
+
+    def segments(self, height: int) -> "Grid":
+        """A stack of grids, which no equation ties together if `height` is `SEGMENT_ROWS`."""
+        extra = -len(self.measured) % height
+        # The last node is never linked, so copies of it hold no equations.
+        padded = jax.tree.map(
+            lambda x: pad_axis(x, extra, mode="edge"), replace(self, position=None)
+        )
+        return jax.tree.map(lambda x: x.reshape(len(x) // height, height, *x.shape[1:]), padded)
 
 
 def fill_gaps(samples: Chain, default: Float[Array, " n"]) -> Float[Array, "samples n"]:

@@ -1,7 +1,7 @@
 """One regression on the windows, and the objectives that score it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,21 +11,47 @@ from jaxtyping import Array, Float
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points, check_laws
 from .._models import Field, Recipe
-from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
-from .._numerics.trees import as_dtype, as_module, compiled, replace
+from .._numerics.status import failure_unless, first_failure, raise_on_failure
+from .._numerics.trees import as_dtype, as_module, compiled, is_staging, precise, replace
 from .._solvers import (
+    SEGMENT_ROWS,
     AbstractSolver,
     AbstractSystem,
     Exact,
     LinearProblem,
+    LowRank,
     Noise,
     Penalty,
+    Segments,
     Solution,
     default_solver,
 )
 from .._windows import Windows
+from .._windows.host import host_segments
 
+T = TypeVar("T")
 Known = Callable[..., Any] | None
+
+
+class _ProblemOf(eqx.Module):
+    known: Known
+    noise: Noise | None
+
+    def __call__(self, windows: Windows) -> LinearProblem:
+        noise, labels = self.noise, windows.labels
+        if self.known is not None:
+            labels = labels - windows.forcing(windows.nodes.evaluate(self.known))
+        if noise is None:
+            return LinearProblem.from_windows(windows, labels)
+        noise.check_states(labels.shape[1])
+        deviation = jnp.sqrt(noise.sample_variance(windows.nodes.x))[windows.index]
+        sources = [windows.a[..., None] * deviation]
+        if noise.log_stiffness is not None:
+            sources.append(windows.b[..., None] * deviation * noise.stiffness)
+        variance = noise.rate_variance(windows.steps)
+        *sources, variance = jnp.broadcast_arrays(*sources, variance[:, None])
+        sensitivity = jnp.stack(sources, axis=-1)[:, :, :, None]
+        return LinearProblem.from_windows(windows, labels, sensitivity, variance[:, 0, :, None])
 
 
 class Regression(NamedTuple):
@@ -53,34 +79,38 @@ class Regression(NamedTuple):
     def prepared(self) -> "Regression":
         """In the data's dtype, and with a solver and any penalty's points."""
         windows = self.windows
-        kernel, noise = as_dtype((self.kernel, self.noise), windows.labels.dtype)
+        kernel, noise = as_dtype((self.kernel, self.noise), jnp.result_type(windows.labels))
         kernel.check_outputs(windows.nodes)
         solver = self.solver or default_solver(windows, kernel, coupled=self.penalty is not None)
         penalty = self.penalty and self.penalty.placed(windows.nodes, windows.used)
         return self._replace(kernel=kernel, noise=noise, solver=solver, penalty=penalty)
 
     def problem(self) -> LinearProblem:
-        return replace(self._data_problem(), penalty=self.penalty)
+        return replace(_ProblemOf(self.known, self.noise)(self.windows), penalty=self.penalty)
 
-    def _data_problem(self) -> LinearProblem:
-        windows, noise, labels = self.windows, self.noise, self.windows.labels
-        if self.known is not None:
-            labels = labels - windows.forcing(windows.nodes.evaluate(self.known))
-        if noise is None:
-            return LinearProblem.from_windows(windows, labels)
-        noise.check_states(labels.shape[1])
-        deviation = jnp.sqrt(noise.sample_variance(windows.nodes.x))[windows.index]
-        sources = [windows.a[..., None] * deviation]
-        if noise.log_stiffness is not None:
-            sources.append(windows.b[..., None] * deviation * noise.stiffness)
-        variance = noise.rate_variance(windows.steps)
-        *sources, variance = jnp.broadcast_arrays(*sources, variance[:, None])
-        sensitivity = jnp.stack(sources, axis=-1)[:, :, :, None]
-        return LinearProblem.from_windows(windows, labels, sensitivity, variance[:, 0, :, None])
+    @property
+    def count(self) -> Float[Array, ""]:
+        return jnp.asarray(self.windows.count, jnp.result_type(self.windows.labels))
+
+    @property
+    def is_streamed(self) -> bool:
+        large = self.windows.on_host and len(self.windows.labels) > SEGMENT_ROWS
+        return large and isinstance(self.solver, LowRank | None) and not is_staging()
 
     def system(self) -> AbstractSystem:
         assert self.solver is not None
-        return self.solver.assemble(self.problem(), self.kernel)
+        if not self.is_streamed:
+            return self.solver.assemble(self.problem(), self.kernel)
+        windows, solver = self.windows, self.solver
+        assert isinstance(solver, LowRank)
+        solver = solver.with_centres(windows.nodes, windows.used)
+        segments = Segments(
+            _ProblemOf(self.known, self.noise),
+            host_segments(windows, SEGMENT_ROWS),
+            self.count,
+            self.penalty,
+        )
+        return solver.assemble_segments(segments, self.kernel)
 
     def resolved(self, filter: AbstractFilter | None) -> AbstractFilter:
         """No filter means the posterior mean."""
@@ -90,20 +120,20 @@ class Regression(NamedTuple):
                 "`filter=None` asks for the posterior mean, which needs `noise=`. Pass a noise "
                 "level, or a filter such as `sfl.Tikhonov(1e-6)`."
             )
-        dtype = self.windows.labels.dtype
-        filter = filter or Tikhonov(1 / self.windows.count.astype(dtype))
+        filter = filter or Tikhonov(1 / self.count)
         if any(jnp.ndim(leaf) for leaf in jax.tree.leaves(filter)):
             raise ValueError("The filter holds several values of `lam`: use `sfl.solve_path`.")
-        return as_dtype(filter, dtype)
+        return as_dtype(filter, self.count.dtype)
 
     def status(self, result: Array) -> Array:
-        factorised = failure_unless(jnp.isfinite(result).all(), Status.FACTORISATION_FAILED)
-        return first_failure(self.windows.status, factorised)
+        assert self.solver is not None
+        solved = failure_unless(jnp.isfinite(result).all(), self.solver.failure)
+        return first_failure(self.windows.status, solved)
 
     def field(self, solution: Solution, filter: AbstractFilter | None) -> Field:
         windows = self.windows
         assert self.solver is not None
-        size = jnp.sqrt(jnp.mean(windows.nodes.x**2, axis=0, where=windows.used[:, None]))
+        size = jnp.sqrt((windows.nodes.x**2).mean(axis=0, where=windows.used[:, None]))
         return Field(
             expansion=solution.expansion,
             known=self.known,
@@ -120,6 +150,14 @@ class Regression(NamedTuple):
         """An objective, infinite on failure so that no search selects it, and its status."""
         status = self.status(value)
         return jnp.where(status == 0, value, jnp.inf), status
+
+
+def _compiled_unless_streamed(fn: Callable[..., T]) -> Callable[..., T]:
+    """One program would take all the windows to the device, so streaming runs step by step."""
+    whole, stepwise = compiled(fn), precise(fn)
+    return lambda regression, *rest: (stepwise if regression.is_streamed else whole)(
+        regression, *rest
+    )
 
 
 def expect(value: Any, kind: Any, name: str, example: str) -> None:
@@ -162,7 +200,7 @@ def solve(
     return field
 
 
-@compiled
+@_compiled_unless_streamed
 def _solve(regression: Regression, filter: AbstractFilter | None) -> Field:
     regression = regression.prepared()
     return regression.field(regression.system().solve(regression.resolved(filter)), filter)
@@ -176,7 +214,7 @@ def gram(windows: Windows, kernel: AbstractKernel) -> Float[Array, "..."]:
     return _gram(Regression.checked(windows, kernel, None, None, Exact()))
 
 
-@compiled
+@_compiled_unless_streamed
 def _gram(regression: Regression) -> Array:
     regression = regression.prepared()
     (rows, states), kind = (
@@ -210,7 +248,7 @@ def gcv(
     return value
 
 
-@compiled
+@_compiled_unless_streamed
 def _gcv(regression: Regression, filter: AbstractFilter | None) -> tuple[Array, Array]:
     regression = regression.prepared()
     score = regression.system().solve(regression.resolved(filter), with_gcv=True).gcv
@@ -239,7 +277,7 @@ def neg_log_evidence(
     return value
 
 
-@compiled
+@_compiled_unless_streamed
 def _neg_log_evidence(regression: Regression) -> tuple[Array, Array]:
     regression = regression.prepared()
     return regression.score(regression.system().neg_log_evidence())
@@ -304,7 +342,7 @@ def solve_path(
     return path
 
 
-@compiled
+@_compiled_unless_streamed
 def _solve_path(regression: Regression, filters: list[AbstractFilter]) -> FilterPath:
     regression = regression.prepared()
     system = regression.system()

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -11,15 +13,18 @@ from .._filters import Tikhonov
 from .._models import Field
 from .._numerics.fixed_point import fixed_point
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
+from .._numerics.streaming import fold
 from .._numerics.trees import as_dtype, compiled, replace, require_count
 from .._solvers import (
+    SEGMENT_ROWS,
     AbstractSolver,
+    LinearProblem,
     LowRank,
     Noise,
     Penalty,
+    Segments,
     default_solver,
 )
-from .._solvers.centres import farthest_points
 from .._stencils import AbstractStencil
 from .._windows import flatten
 from .grid import States, fill_gaps, make_grid
@@ -28,8 +33,8 @@ from .linearised import (
     Linearised,
     entry_variance,
     grid_windows,
-    jacobians,
     nodes_at,
+    slopes_and_rates,
 )
 
 
@@ -108,6 +113,24 @@ def grid_for(data: Trajectories, field: Field, stencil: AbstractStencil, budget:
     return make_grid(samples, guess, parts, budget * len(keep), data.input_mode), keep
 
 
+def _linearised(given: tuple[Field, Noise], piece: Any) -> Linearised:
+    (field, noise), (grid, windows, states, slopes) = given, piece
+    variance, _ = entry_variance(grid, states, noise, field.scale)
+    return Linearised.about(grid, windows, states, slopes, field.given_rates, variance, noise)
+
+
+def _problem(given: tuple[Field, Noise], piece: Any) -> LinearProblem:
+    return _linearised(given, piece).problem
+
+
+def _moved(given: tuple[Field, Noise], piece: Any) -> tuple[None, States]:
+    return None, _linearised(given, piece[0]).states(piece[1])
+
+
+def _slopes(model: Field, piece: Any) -> tuple[None, Array]:
+    return None, slopes_and_rates(model.free_rates, nodes_at(*piece))[0]
+
+
 @compiled
 def _refine(
     data: Trajectories,
@@ -123,44 +146,48 @@ def _refine(
     if budget is None:
         budget = stencil.nodes - 1 if data.input_mode == "held" else 2
     grid, _ = grid_for(data, field, stencil, budget)
-    windows, scale = grid_windows(grid, stencil), field.scale
+    whole, scale = grid_windows(grid, stencil), field.scale
     if solver is None and isinstance(field.recipe.solver, LowRank):
         solver = replace(field.recipe.solver, centres=field.expansion.centres)
-    solver = solver or default_solver(windows, field.kernel, coupled=True)
-    if isinstance(solver, LowRank) and solver.centres is None:
-        # Picking centres anew at each step would never settle.
-        solver = replace(solver, centres=farthest_points(windows.nodes, windows.used, solver.rank))
-    penalty = field.recipe.penalty and field.recipe.penalty.placed(windows.nodes, windows.used)
-    filter = field.recipe.filter or Tikhonov(1 / windows.count.astype(scale.dtype))
-    step = lax.stop_gradient(jnp.mean(windows.steps, where=windows.valid))
+    solver = solver or default_solver(whole, field.kernel, coupled=True)
+    height = len(grid.measured)
+    if isinstance(solver, LowRank):  # Picking centres anew at each step would never settle.
+        solver, height = solver.with_centres(whole.nodes, whole.used), min(height, SEGMENT_ROWS)
+    grids = grid.segments(height)
+    windows = lax.map(jax.checkpoint(lambda each: grid_windows(each, stencil)), grids)
+    penalty = field.recipe.penalty and field.recipe.penalty.placed(whole.nodes, whole.used)
+    count = whole.count.astype(scale.dtype)
+    filter = field.recipe.filter or Tikhonov(1 / count)
+    step = lax.stop_gradient(jnp.mean(whole.steps, where=whole.valid))
     slope_units = scale[:, None] / scale / step
 
     def packed(states: States, model: Field) -> Array:
-        slopes = jacobians(model.free_rates, nodes_at(windows, states))
+        _, slopes = fold(_slopes, model, (windows, states))
         return jnp.append(states / scale, slopes / slope_units)
 
     def improved(point: Array) -> tuple[States, Field]:
-        states = point[: grid.measured.size].reshape(grid.measured.shape) * scale
-        slopes = point[grid.measured.size :].reshape(-1, *slope_units.shape) * slope_units
-        variance, _ = entry_variance(grid, states, noise, scale)
-        local = Linearised.about(grid, windows, states, slopes, field.given_rates, variance, noise)
-        problem = replace(local.problem, penalty=penalty)
-        solution = solver.assemble(problem, field.kernel).solve(filter, with_duals=True)
+        states, slopes = jnp.split(point, [grids.measured.size])
+        states = states.reshape(grids.measured.shape) * scale
+        slopes = slopes.reshape(len(states), -1, *slope_units.shape) * slope_units
+        pieces = grids, windows, states, slopes
+        segments = Segments(eqx.Partial(_problem, (field, noise)), pieces, count, penalty)
+        solution = solver.assemble_segments(segments, field.kernel).solve(filter, with_duals=True)
         assert solution.duals is not None
+        duals = solution.duals.reshape(len(states), -1, len(scale))
         model = replace(field, expansion=solution.expansion, posterior=solution.posterior)
-        return local.states(solution.duals), model
+        return fold(_moved, (field, noise), (pieces, duals))[1], model
 
     # Rounding in an ill-conditioned solve may keep the steps from ever reaching the tolerance.
     eps = float(jnp.finfo(scale.dtype).eps)
-    start = packed(grid.chain.xs, field)
+    start = packed(grids.chain.xs, field)
     point, last_move = fixed_point(lambda p: packed(*improved(p)), start, eps**0.62, max_steps)
     refined = improved(point)[1]
     finite = jnp.isfinite(refined.expansion.coefficients).all()
     status = first_failure(
         data.status,
         field.status,
-        windows.status,
-        failure_unless(finite, Status.FACTORISATION_FAILED),
+        whole.status,
+        failure_unless(finite, solver.failure),
         failure_unless(last_move < eps ** (1 / 3), Status.NOT_CONVERGED),
     )
     recipe = replace(field.recipe, noise=noise, solver=solver, penalty=penalty)

@@ -10,21 +10,21 @@ from .._data import Trajectories
 from .._kernels import Points
 from .._models import Field, runge_kutta_step
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
+from .._numerics.streaming import fold
 from .._numerics.trees import as_dtype, compiled, is_traced, replace
 from .._numerics.widen import has_float64
-from .._solvers import SEGMENT_ROWS, LinearProblem, Noise
+from .._solvers import SEGMENT_ROWS, Noise
 from .._stencils import CentredAdams
 from .._windows import Chain
 from .grid import Grid, States
 from .linearised import (
     Linearised,
     entry_variance,
-    equation_slack,
     grid_windows,
-    jacobians,
-    nodes_at,
+    slopes_and_slack,
 )
 from .refine import check_match, grid_for
+from .separated import LOOSENESS, MOST_COUPLED_STATES, Separated
 
 _SMOOTHING_STEPS = 60
 _SMOOTHING_SHARE = 0.6  # Of each step; whole ones can cycle.
@@ -63,51 +63,45 @@ def _smooth(
     data: Trajectories, field: Field, noise: Noise | None, budget: int | None
 ) -> tuple[Array, Array]:
     field, noise = as_dtype((field, noise or field.noise), data.xs.dtype)
-    scale, eps = field.scale, jnp.finfo(data.xs.dtype).eps
-    noise = noise or Noise(scale / 100)
-    noise.check_states(len(scale))
+    noise = noise or Noise(field.scale / 100)
+    noise.check_states(len(field.scale))
     stencil = CentredAdams(4 if data.input_mode == "held" else 6)
     grid, keep = grid_for(data, field, stencil, 4 if budget is None else budget)
-    windows = grid_windows(grid, stencil)
-    step = jnp.mean(windows.steps, where=windows.valid)
-
-    def advance(states: States, ease: Array) -> tuple[States, None]:
-        # Extra process noise at first lets a poor start reach the right path.
-        process = jnp.sqrt(noise.process**2 + (ease * scale) ** 2 / step)
-        least = jnp.maximum(noise.measurement, eps**0.45 * scale)
-        eased = replace(noise, log_process=jnp.log(process), log_measurement=jnp.log(least))
-        slopes = jacobians(field.free_rates, nodes_at(windows, states))
-        variance, _ = entry_variance(grid, states, eased, scale)
-        slack = equation_slack(windows, states, field.free_rates, eased)
-        local = Linearised.about(
-            grid, windows, states, slopes, field.free_rates, variance, eased, slack
-        )
-        return states + _SMOOTHING_SHARE * (
-            local.states(_noise_solved(local.problem)) - states
-        ), None
-
-    easing = jnp.geomspace(0.03, eps**0.5, _SMOOTHING_STEPS, dtype=scale.dtype)
-    states, _ = lax.scan(advance, _observer_path(grid, field), easing)
-    xs = jnp.zeros((data.present.size, len(scale)), scale.dtype).at[keep].set(states[grid.position])
+    started = replace(grid, chain=replace(grid.chain, xs=_observer_path(grid, field)))
+    segments = started.segments(min(len(grid.measured), SEGMENT_ROWS))
+    equations, states = fold(_smoothed_segment, (field, noise, stencil), segments)
+    states = states.reshape(-1, len(field.scale))[grid.position]
+    xs = jnp.zeros((data.present.size, len(field.scale)), states.dtype).at[keep].set(states)
     status = first_failure(
         data.status,
         field.status,
-        windows.status,
+        failure_unless(equations > 0, Status.NO_WINDOWS),
         failure_unless(jnp.isfinite(states).all(), Status.NOT_CONVERGED),
     )
     xs = xs.reshape(*data.present.shape, -1)
     return jnp.where(data.present[..., None], xs, jnp.nan), status
 
 
-def _noise_solved(problem: LinearProblem) -> Array:
-    """`C⁻¹ labels`."""
+def _smoothed_segment(given: tuple[Field, Noise, CentredAdams], grid: Grid) -> tuple[Array, States]:
+    field, noise, stencil = given
+    windows, scale, eps = grid_windows(grid, stencil), field.scale, jnp.finfo(field.scale.dtype).eps
+    step = jnp.sum(windows.steps * windows.valid) / jnp.maximum(windows.count, 1) + ~windows.ok
+    coupled = len(scale) <= MOST_COUPLED_STATES
 
-    def solved(segment: LinearProblem) -> Array:
-        whiten = segment.whitener(coupled=True)
-        return whiten.transposed(whiten(segment.stacked_labels(1, coupled=True)))
+    def advance(states: States, ease: Array) -> tuple[States, None]:
+        # Extra process noise at first lets a poor start reach the right path.
+        process = jnp.sqrt(noise.process**2 + (ease * scale) ** 2 / step)
+        least = jnp.maximum(noise.measurement, eps**0.45 * scale)
+        eased = replace(noise, log_process=jnp.log(process), log_measurement=jnp.log(least))
+        variance, _ = entry_variance(grid, states, eased, scale, None if coupled else LOOSENESS)
+        slopes, slack = slopes_and_slack(windows, states, field.free_rates, eased)
+        arguments = grid, windows, states, slopes, field.free_rates, variance, eased, slack
+        local = Linearised.about(*arguments) if coupled else Separated.about(*arguments, scale)
+        moved = local.smoothed(0 * local.windows.nodes.x, local.problem.whitener(coupled))
+        return states + _SMOOTHING_SHARE * (moved - states), None
 
-    duals = lax.map(solved, problem.split(min(len(problem.labels), SEGMENT_ROWS)))
-    return duals.reshape(-1, problem.labels.shape[1])
+    easing = jnp.geomspace(0.03, eps**0.5, _SMOOTHING_STEPS, dtype=scale.dtype)
+    return windows.count, lax.scan(advance, grid.chain.xs, easing)[0]
 
 
 def _observer_path(grid: Grid, field: Field) -> States:

@@ -1,43 +1,51 @@
 """A model in the making, and the moves that improve it: settling, tuning and screening."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
 
-from .._estimators.linearised import nodes_at
+from .._estimators.separated import SWEEPS
 from .._kernels import AbstractKernel, ControlAffine, Points
 from .._kernels.coordinates import AbstractScaledKernel
+from .._numerics.compiling import cold_program
 from .._numerics.trees import replace
 from .._solvers import Expansion
 from .._solvers.centres import farthest_points
-from .compiling import cold_program
 from .layout import Layout, adapted_layout
-from .optimise import minimise
+from .optimise import Trial, minimise
+from .parts import Part
 from .step import Estimate, Hyperparameters, Scored, linearise, scored_step
-from .tuning import Space, noise_floor, noise_shares
+from .tuning import Space, flat, noise_floor, noise_shares
 
 OUTLIER_DEVIATIONS = 4.5
 # Smaller misses than this share of the spread are the model's own, however clean the data.
 LEAST_OUTLIER = 0.01
 
 
-class Candidate(NamedTuple):
+@dataclass(frozen=True)
+class Candidate:
     """Attributes:
+    part: The part of the kernel that is on.
     scored: The last step, which produced `estimate.expansion`.
     cost: The negative log prior of its hyperparameters and selected terms.
+    terms_cost: Twice the part of that which is due to the terms.
     tick: Called after each compiled step, for the progress bar.
     """
 
     layout: Layout
     estimate: Estimate
     space: Space
+    part: Part
     tick: Callable[[], Any]
     scored: Any = None
     cost: float = 0.0
+    terms_cost: float = 0.0
 
-    @property
+    @cached_property
     def score(self) -> float:
         """The negative log posterior odds, comparable between candidates on one layout."""
         value = float(self.scored.neg_log_evidence) + self.cost
@@ -48,16 +56,17 @@ class Candidate(NamedTuple):
 
         It is constant while tuning, but without it a comparison would penalise damping.
         """
-        windows = jax.device_get(self.layout.windows)
+        windows, slopes = jax.device_get((self.layout.windows, self.estimate.slopes))
+        if self.estimate.units is not None:  # Each state's equations count on their own.
+            slopes = np.diagonal(slopes, axis1=1, axis2=2)[..., None, None]
         ahead = windows.b * (windows.samples > np.arange(len(windows.b))[:, None])
-        slopes = np.einsum("iw,iwab->iab", ahead, np.asarray(self.estimate.slopes)[windows.index])
-        steps = np.eye(slopes.shape[1]) - windows.steps[:, None, None] * slopes
-        return float(np.linalg.slogdet(steps)[1].sum())
+        change = np.einsum("iw,iw...->i...", windows.steps[:, None] * ahead, slopes[windows.index])
+        return float(np.linalg.slogdet(np.eye(change.shape[-1]) - change)[1].sum())
 
-    @property
+    @cached_property
     def freedom(self) -> float:
         """How many of the weights the data determines."""
-        precision = np.asarray(self.scored.step.posterior.precision)
+        precision = np.asarray(self.scored.posterior.precision)
         return float(np.sum(1 - np.diagonal(np.linalg.inv(precision), axis1=1, axis2=2)))
 
     @property
@@ -77,15 +86,15 @@ class Candidate(NamedTuple):
         return float(np.sqrt(np.mean(np.sum(shares**2, axis=0))))
 
     def changed(self, **changes: Any) -> "Candidate":
-        return self._replace(estimate=replace(self.estimate, **changes))
+        return replace(self, estimate=replace(self.estimate, **changes))
 
     def with_hyper(self, **changes: Any) -> "Candidate":
         return self.changed(hyper=replace(self.hyper, **changes))
 
-    def evaluate(self, hyper: Hyperparameters | None = None) -> Scored:
+    def evaluate(self, sweeps: int = SWEEPS) -> Scored:
         self.tick()
-        estimate = replace(self.estimate, expansion=None)  # Unused, and its shape may differ.
-        return scored_step(estimate, hyper or self.hyper, self.layout.grid, self.layout.windows)
+        layout, estimate = self.layout, replace(self.estimate, expansion=None)
+        return scored_step(estimate, layout.grid, layout.windows, self.part, np.asarray(sweeps))
 
     def at(self, states: np.ndarray, expansion: Expansion, loosen: bool = True) -> "Candidate":
         """Linearised about these states and this field. An empty field must not `loosen`."""
@@ -93,28 +102,30 @@ class Candidate(NamedTuple):
             self.estimate, states=states, expansion=expansion, slopes=None, slack=None
         )
         slopes, slack = linearise(estimate, self.layout.windows)
-        return self._replace(
-            estimate=replace(estimate, slopes=slopes, slack=loosen * np.asarray(slack))
+        estimate = replace(
+            estimate, slopes=slopes, slack=slack if loosen else np.zeros(slack.shape)
         )
+        return replace(self, estimate=estimate)
 
     def moved(self, scored: Scored, share: float) -> "Candidate":
         """Take the new field, and `share` of the way to the new states."""
         states = np.asarray(self.estimate.states)
-        move = np.asarray(scored.step.states) - states
+        move = np.asarray(scored.states) - states
         share = min(share, 1 / max(np.max(np.abs(move) / self.estimate.spread), 1e-30))
-        return self.at(states + share * move, scored.step.expansion)._replace(scored=scored)
+        return replace(self.at(states + share * move, scored.expansion), scored=scored)
 
     def settled(
         self, steps: int, after_step: Callable[["Candidate"], "Candidate"] = lambda same: same
     ) -> "Candidate":
         """Gauss-Newton steps, damped while they overshoot, until the evidence stops changing."""
-        current, share, previous, last_value = self, 0.6, None, np.inf
+        current, share, previous = self, 0.6, None
+        last_value = np.inf if self.scored is None else float(self.scored.neg_log_evidence)
         for _ in range(steps):
             scored = current.evaluate()
             value = float(scored.neg_log_evidence)
             if not np.isfinite(value):
-                return current._replace(scored=scored) if previous is None else current
-            move = (np.asarray(scored.step.states) - current.estimate.states) / self.estimate.spread
+                return replace(current, scored=scored) if previous is None else current
+            move = (np.asarray(scored.states) - current.estimate.states) / self.estimate.spread
             if previous is not None:
                 overshot = np.vdot(move, previous) < -0.3 * np.vdot(previous, previous)
                 share = share / 2 if overshot else min(1.0, 2 * share)
@@ -127,42 +138,44 @@ class Candidate(NamedTuple):
             previous, last_value = move, value
         return current
 
-    def tuned(self, evaluations: int, kernel: bool = True, noise: bool = True) -> "Candidate":
+    def tuned(
+        self, evaluations: int, kernel: bool = True, noise: bool = True, coarse: bool = False
+    ) -> "Candidate":
         """Raise the evidence of the current linearisation, and take its step."""
         space, unpack = self.space, self.space.unpacker(self.hyper)
         start = space.vector(self.hyper)
         held = space.in_kernel & (not kernel)
         held[space.noise] = not noise
 
-        def objective(point: np.ndarray) -> tuple[float, np.ndarray, Any]:
-            vector = point * space.unit
-            scored = self.evaluate(unpack(vector))
-            cost, slope = space.penalty(vector, kernel)
-            value = float(scored.neg_log_evidence) + cost
-            gradient = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(scored.gradient)])
-            finite = np.isfinite(value) and np.isfinite(gradient).all()
-            return value if finite else np.inf, (gradient + slope) * space.unit, (scored, cost)
+        def objective(point: np.ndarray) -> Trial:
+            trial = self.changed(hyper=unpack(point))
+            scored = trial.evaluate(sweeps=0)
+            cost, slope = space.penalty(point, kernel)
+            value, gradient = float(scored.neg_log_evidence) + cost, flat(scored.gradient)
+            if not (np.isfinite(value) and np.isfinite(gradient).all()):
+                return Trial(point, np.inf, gradient, gradient, replace(trial, scored=scored))
+            curvature = space.curvature(gradient, trial.estimate, self.layout, scored)
+            trial = replace(trial, scored=scored, cost=cost)
+            return Trial(point, value, gradient + slope, curvature, trial)
 
         low, high = (np.where(held, start, bound) for bound in (space.low_at(start), space.high))
-        start, low, high, longest = (x / space.unit for x in (start, low, high, space.longest))
-        point, value, (scored, cost) = minimise(
-            objective, start, low, high, longest, evaluations, self.negligible
-        )
-        if not np.isfinite(value):
-            return self._replace(scored=scored)
-        tuned = self.changed(hyper=unpack(point * space.unit))._replace(cost=cost)
-        return tuned.moved(scored, 0.6)
+        tolerance = self.negligible * (10 if coarse else 1)
+        best = minimise(objective, start, low, high, space.longest, evaluations, tolerance)
+        if not np.isfinite(best.value):
+            return replace(self, scored=best.extra.scored)
+        tuned = best.extra
+        return tuned.moved(tuned.scored if self.estimate.units is None else tuned.evaluate(), 0.6)
 
     def screened(self) -> "Candidate":
         """Distrust measurements that the rest of the data contradicts, and forgive the others."""
         seen = np.asarray(self.layout.grid.counts) > 0
-        pulls, distrust = np.asarray(self.scored.step.pulls), np.asarray(self.estimate.distrust)
+        pulls, distrust = np.asarray(self.scored.pulls), np.asarray(self.estimate.distrust)
         # The evidence's slope in an entry's variance gives its leave-one-out precision for free.
         precision = 2 * np.asarray(self.scored.variance_gradient) + pulls**2
         informed = seen & (precision > 0)
         precision = np.where(informed, precision, 1)
         misses = np.where(informed, pulls / precision, 0)
-        nominal = np.asarray(self.scored.local.variance) - distrust
+        nominal = np.asarray(self.scored.variance) - distrust
         surprise = np.abs(misses) / np.sqrt(np.maximum(1 / precision - distrust, nominal))
         suspect = np.zeros_like(seen)
         for state in range(self.layout.recording.measured):
@@ -177,37 +190,41 @@ class Candidate(NamedTuple):
         suspect &= np.abs(misses) > LEAST_OUTLIER * self.estimate.spread
         return self.changed(distrust=np.where(suspect, misses**2, 0))
 
-    def on(self, layout: Layout) -> "Candidate":
-        """The same model on other nodes for the same samples."""
+    @property
+    def sample_distrust(self) -> np.ndarray:
+        return np.asarray(self.estimate.distrust)[self.layout.position]
+
+    def on(self, layout: Layout, sample_distrust: np.ndarray | None = None) -> "Candidate":
+        """The same model on other nodes: by default for the same samples."""
         distrust = np.zeros(layout.grid.measured.shape)
-        distrust[layout.position] = np.asarray(self.estimate.distrust)[self.layout.position]
-        moved = self._replace(layout=layout).changed(distrust=distrust)
+        distrust[layout.position] = (
+            self.sample_distrust if sample_distrust is None else sample_distrust
+        )
+        moved = replace(self, layout=layout).changed(distrust=distrust)
         return moved.at(np.asarray(layout.grid.chain.xs), self.estimate.expansion)
 
-    def regridded(self, most_nodes: int) -> "Candidate":
+    def regridded(self, most_nodes: int | None) -> "Candidate":
+        """With the nodes placed anew, unless there is no budget for that."""
+        if most_nodes is None:
+            return self
         tolerance = max(self.noise_share / 100, noise_floor())
         states, slopes = np.asarray(self.estimate.states), np.asarray(self.estimate.slopes)
-        return self.on(adapted_layout(self.layout, states, slopes, tolerance, most_nodes))
+        layout = adapted_layout(self.layout, states, slopes, tolerance, most_nodes)
+        return self if layout is self.layout else self.on(layout)
 
     def recentred(self) -> "Candidate":
-        estimate = self.estimate
-        return self.changed(
-            centres=pick_centres(
-                self.layout, estimate.states, len(estimate.centres), self.hyper.kernel
-            )
-        )
+        nodes, used = self.layout.nodes(self.estimate.states)
+        rank = len(self.estimate.centres)
+        return self.changed(centres=pick_centres(nodes, used, rank, self.hyper.kernel))
 
 
-def pick_centres(layout: Layout, states: Any, rank: int, kernel: AbstractKernel) -> Points:
+def pick_centres(nodes: Points, used: np.ndarray, rank: int, kernel: AbstractKernel) -> Points:
     kinds = (ControlAffine, AbstractScaledKernel)
     parts = jax.tree.leaves(kernel, is_leaf=lambda part: isinstance(part, kinds))
-    found = {isinstance(part, ControlAffine) for part in parts if isinstance(part, kinds)}
-    return _pick_centres(layout.windows, states, rank, found == {True})
-
-
-@cold_program
-def _pick_centres(windows: Any, states: Any, rank: int, affine: bool) -> Points:
-    nodes = nodes_at(windows, states)
-    if affine:  # The kernels see the states only, so the inputs must not steer the choice.
+    if {isinstance(part, ControlAffine) for part in parts if isinstance(part, kinds)} == {True}:
+        # The kernels see the states only, so the inputs must not steer the choice.
         nodes = Points(nodes.x, 0 * nodes.u + nodes.u.mean(axis=0))
-    return farthest_points(nodes, windows.used, rank)
+    return _farthest_points(nodes, used, rank)
+
+
+_farthest_points = cold_program(farthest_points)

@@ -8,8 +8,8 @@ import numpy as np
 from .candidate import Candidate
 from .contracting import Split, contracting_candidate
 from .prior import Prior
-from .smooth import smooth_candidates
-from .sparse import sparse_candidate
+from .smooth import polished, rough_candidates
+from .sparse import sparse_candidate, with_finer_nodes
 from .tuning import noise_shares
 from .validation import make_pieces, rollout_error
 
@@ -23,6 +23,12 @@ _TUNING_COST = 3.0
 _POOR_ROLLOUT = 0.1
 _POOR_OVER_NOISE = 3.0
 _LEAST_SAMPLES_TO_SPLIT = 30
+# The smooth model is left rough if the sparse one leads by this many nats with this few weights per
+# output, and its process noise is negligible beside the measurements' or within truncation.
+_CLEAR_LEAD = 10.0
+_FEW_TERMS = 8
+_NEGLIGIBLE_PROCESS = 0.05
+_TRUNCATION = 3e-4
 
 
 class Choice(NamedTuple):
@@ -37,17 +43,29 @@ def best_candidate(
     start: Candidate, prior: Prior, most_nodes: int | None, announce: Callable[[str], Any]
 ) -> Choice:
     announce("Refining")
-    first, smooth = smooth_candidates(start, most_nodes)
-    first = first.on(smooth.layout).changed(distrust=smooth.estimate.distrust)
-    candidates = {"first pass": first, "smooth": smooth}
+    first, smooth = rough_candidates(start)
+    sparse = None
     if prior.library is not None and np.isfinite(smooth.score):
         announce("Selecting terms")
-        candidates["sparse"] = sparse_candidate(smooth, prior)
+        sparse = sparse_candidate(smooth, prior)
+    if sparse is not None and _is_decisive(sparse, smooth, prior):
+        candidates = {"first pass": first, "smooth": smooth}
+        finer = with_finer_nodes(sparse, prior, most_nodes)
+    else:
+        announce("Refining")
+        smooth = polished(smooth, most_nodes)
+        candidates = {"first pass": first.on(smooth.layout), "smooth": smooth}
+        if sparse is not None and np.isfinite(smooth.score):
+            announce("Selecting terms")
+            sparse = sparse_candidate(smooth, prior, sparse)
+        finer = sparse
+    candidates["first pass"] = candidates["first pass"].changed(distrust=smooth.estimate.distrust)
+    candidates |= {} if finer is None else {"sparse": finer}
     candidates = {name: one for name, one in candidates.items() if np.isfinite(one.score)}
 
     announce("Validating")
     pieces = make_pieces(smooth.layout)
-    errors = {name: rollout_error(candidate, pieces) for name, candidate in candidates.items()}
+    errors = {name: rollout_error(one, make_pieces(one.layout)) for name, one in candidates.items()}
     name = _winner(candidates, errors, prior)
     enough = start.layout.recording.samples.linked.sum() >= _LEAST_SAMPLES_TO_SPLIT
     poor = _fits_poorly(smooth, errors[name])
@@ -64,6 +82,16 @@ def best_candidate(
     # Where no equation fits, the evidence rewards one-step prediction, and such models drift.
     name = min(errors, key=errors.__getitem__) if poor else _winner(candidates, errors, prior)
     return Choice(name, candidates, errors, split.pieces.horizon, True)
+
+
+def _is_decisive(sparse: Candidate, rough: Candidate, prior: Prior) -> bool:
+    """Whether a few terms explain the data so well that no smooth model could do better."""
+    if not sparse.score < rough.score - _CLEAR_LEAD:
+        return False
+    few = sparse.freedom < min(_FEW_TERMS * len(prior.amplitude), rough.freedom / 2)
+    absolute, process, relative = noise_shares(sparse.hyper.noise, sparse.layout.recording)
+    unexplained = np.maximum(_NEGLIGIBLE_PROCESS * np.hypot(absolute, relative), _TRUNCATION)
+    return few and bool(np.all(process < unexplained))
 
 
 def _winner(candidates: dict[str, Candidate], errors: dict[str, float], prior: Prior) -> str:

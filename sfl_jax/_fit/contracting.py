@@ -14,11 +14,9 @@ import numpy as np
 from .._kernels import RBF, Polynomial
 from .._models import Baseline
 from .._numerics.trees import replace
-from .._solvers import LowRank
-from .candidate import Candidate, pick_centres
+from .candidate import Candidate
 from .layout import Layout, lay_out
 from .prior import Prior
-from .step import step
 from .tuning import noise_from_shares
 from .validation import Pieces, make_pieces, rollout_error
 
@@ -59,24 +57,15 @@ class Split(NamedTuple):
         """Solve again on the training part alone, and roll out on the other."""
         layout, estimate = self.training, candidate.estimate
         states = np.asarray(layout.grid.chain.xs)
-        centres = pick_centres(layout, states, len(estimate.centres), candidate.hyper.kernel)
         unlearned = replace(
             estimate.expansion, coefficients=0 * np.asarray(estimate.expansion.coefficients)
         )
-        current = (
-            candidate._replace(layout=layout)
-            .changed(distrust=0 * states)
-            .at(states, unlearned, loosen=False)
-        )
+        current = replace(candidate, layout=layout).changed(distrust=0 * states)
+        current = current.at(states, unlearned, loosen=False).recentred()
         for _ in range(_REFIT_STEPS if refine else 1):
-            current.tick()
-            result = step(
-                current.estimate, layout.grid, layout.windows, LowRank(len(centres), centres), None
-            )
-            states = (states + np.asarray(result.states)) / 2
-            current = current.at(states, result.expansion)
+            current = current.moved(current.evaluate(), 0.5)
         starts = self.validation.grid.chain.xs
-        return rollout_error(current._replace(layout=self.validation), self.pieces, starts)
+        return rollout_error(replace(current, layout=self.validation), self.pieces, starts)
 
 
 def contracting_candidate(smooth: Candidate, prior: Prior, split: Split) -> tuple[Candidate, float]:
@@ -112,6 +101,6 @@ def _with_setting(smooth: Candidate, prior: Prior, pull: float, lengthscale: flo
     if smooth.space.noise_offset is not None:
         process = _PROCESS_NOISE * np.sqrt(rate * recording.usual_step)
         noise = noise_from_shares(np.array([[_MEASUREMENT_NOISE], [process], [0]]), recording)
-    return (
-        smooth.with_hyper(kernel=parts, noise=noise).changed(baseline=baseline)._replace(cost=0.0)
+    return replace(
+        smooth.with_hyper(kernel=parts, noise=noise).changed(baseline=baseline), cost=0.0
     )

@@ -10,17 +10,18 @@ from .._filters import AbstractFilter
 from .._kernels.polynomial import monomial_factors
 from .._models import CANDIDATES, Field, Positivity, Recipe, Report
 from .._numerics.status import MESSAGES, Status
+from .._numerics.trees import replace
 from .._solvers import AbstractSolver, LowRank
-from .candidate import LEAST_OUTLIER, OUTLIER_DEVIATIONS, Candidate, pick_centres
+from .all_data import AllData, Tally
+from .candidate import Candidate
 from .choice import Choice
-from .layout import lay_out, usual_parts
+from .parts import Part
 from .prior import Prior
 from .recording import Recording
-from .shapes import with_final_shapes, without_slope_columns
-from .step import step
+from .shapes import without_slope_columns
+from .step import solved_as_given
 from .tuning import noise_shares, noise_units
 
-_FULL_DATA_STEPS = 6
 # All the data supports more detail than the part that was used for tuning.
 _RANK_GROWTH = 2
 
@@ -34,29 +35,21 @@ def finished_model(
     filter: AbstractFilter | None,
     solver: AbstractSolver | None,
     positive_invariants: np.ndarray | None,
+    mesh: Any,
 ) -> Field:
-    tuned = best = choice.candidates[choice.name]
-    own_solver = LowRank(prior.rank, best.estimate.centres)
-    if best.layout.recording is not recording:
-        rank = prior.rank if solver is not None else _RANK_GROWTH * prior.rank
-        best, own_solver = _on_all_data(best, recording, rank)
-        best = with_final_shapes(best, prior) if choice.name == "sparse" else best
-    if solver is None or (isinstance(solver, LowRank) and solver.centres is None):
-        solver = own_solver
-    expansion, posterior = best.estimate.expansion, best.scored.step.posterior
-    if filter is not None or solver is not own_solver:
-        if prior.is_default:
-            best = best.with_hyper(kernel=without_slope_columns(expansion.kernel, prior))
-        _, expansion, posterior, _ = step(
-            best.estimate, best.layout.grid, best.layout.windows, solver, filter
-        )
+    tuned = choice.candidates[choice.name]
+    best, solver, tally = _solved(tuned, prior, recording, filter, solver, mesh)
+    expansion, posterior = best.estimate.expansion, best.scored.posterior
+    if posterior is not None and best.part is not Part.WHOLE:
+        posterior = best.part.posterior_in_whole(posterior, expansion)
     if not np.isfinite(expansion.coefficients).all():
         raise RuntimeError(MESSAGES[Status.FACTORISATION_FAILED])
 
     names = _state_names(data.state_names, order, len(recording.spread))
     positivity = None
     if positive_invariants is not None:
-        fastest = np.abs(np.linalg.eigvals(np.asarray(tuned.estimate.slopes))).max()
+        slopes = np.asarray(tuned.estimate.slopes)[:: len(names) // 8 + 1]
+        fastest = np.abs(np.linalg.eigvals(slopes)).max()
         applies = np.arange(len(names)) < recording.measured
         limit = np.asarray(max(2 / recording.usual_step, 3 * fastest))
         positivity = Positivity(limit, applies, positive_invariants)
@@ -72,36 +65,51 @@ def finished_model(
         input_mode=data.input_mode,
         state_names=names,
         input_names=data.input_names,
-        report=_report(choice, best, data, names),
+        report=_report(choice, recording, tally, data, names),
         baseline=best.estimate.baseline,
         positivity=positivity,
     )
 
 
-def _on_all_data(tuned: Candidate, recording: Recording, rank: int) -> tuple[Candidate, LowRank]:
-    """Refine with the tuned hyperparameters, streaming over everything."""
-    stencil = tuned.layout.windows.stencil
-    layout = lay_out(recording, stencil, usual_parts(recording, stencil), recording.guess)
-    states = np.asarray(layout.grid.chain.xs)
-    distrust = np.zeros_like(states)
-    distrust[layout.position] = recording.spikes**2
-    solver = LowRank(rank, pick_centres(layout, states, rank, tuned.hyper.kernel))
-    current = tuned._replace(layout=layout).changed(distrust=distrust)
-    current = current.at(states, tuned.estimate.expansion)
-    limit = max(OUTLIER_DEVIATIONS * tuned.noise_share, LEAST_OUTLIER) * recording.spread
-    count = 0
-    while True:
-        current.tick()
-        result = step(current.estimate, layout.grid, layout.windows, solver, None)
-        states = np.asarray(result.states)
-        move = np.sqrt(np.mean(((states - current.estimate.states) / recording.spread) ** 2))
-        misses = np.where(np.asarray(layout.grid.counts) > 0, layout.grid.measured - states, 0)
-        # The tuned field is a better guide than one solved from states that are still rough.
-        current = current.at(states, result.expansion if count else tuned.estimate.expansion)
-        current = current.changed(distrust=np.where(np.abs(misses) > limit, misses**2, 0))
-        if count == _FULL_DATA_STEPS or (count and not move > tuned.noise_share / 5):
-            return current._replace(scored=tuned.scored._replace(step=result)), solver
-        count += 1
+def _solved(
+    best: Candidate,
+    prior: Prior,
+    recording: Recording,
+    filter: AbstractFilter | None,
+    solver: AbstractSolver | None,
+    mesh: Any,
+) -> tuple[Candidate, AbstractSolver, Tally]:
+    """The candidate with the field of all the data, by any filter and solver that were given."""
+
+    def without_slopes(candidate: Candidate) -> Candidate:
+        kernel = without_slope_columns(candidate.estimate.expansion.kernel, prior)
+        return candidate.with_hyper(kernel=kernel)
+
+    if best.layout.recording is not recording:
+        all_data = AllData(best, recording, mesh)
+        streaming = solver if isinstance(solver, LowRank) else LowRank(_RANK_GROWTH * prior.rank)
+        best = all_data.refined(best, prior, streaming)
+        if isinstance(solver, LowRank | None):
+            best = best if filter is None else all_data.solved(without_slopes(best), filter)
+            return best, replace(streaming, centres=best.estimate.centres), all_data.tally
+        best = all_data.laid_out(best)
+
+    layout, own = best.layout, LowRank(prior.rank, best.estimate.centres)
+    if solver is None or (isinstance(solver, LowRank) and solver.centres is None):
+        solver = own
+    if filter is not None or solver is not own:
+        estimate = without_slopes(best).estimate
+        expansion, posterior = solved_as_given(
+            estimate, layout.grid, layout.windows, solver, filter
+        )
+        best = replace(best, scored=best.scored._replace(posterior=posterior), part=Part.WHOLE)
+        best = best.changed(expansion=expansion)
+    outliers = np.count_nonzero(best.estimate.distrust)
+    return (
+        best,
+        solver,
+        Tally(layout.parts.sum(), np.sum(np.asarray(layout.windows.lowered)), outliers),
+    )
 
 
 def _state_names(measured: tuple[str, ...], order: int, states: int) -> tuple[str, ...]:
@@ -130,8 +138,10 @@ def _excitation(best: Candidate) -> np.ndarray:
     return np.array(shares)
 
 
-def _report(choice: Choice, best: Candidate, data: Trajectories, names: tuple[str, ...]) -> Report:
-    recording, windows = best.layout.recording, best.layout.windows
+def _report(
+    choice: Choice, recording: Recording, tally: Tally, data: Trajectories, names: tuple[str, ...]
+) -> Report:
+    best = choice.candidates[choice.name]
     # The contracting model's levels are settings, not estimates.
     noise = choice.candidates["smooth" if choice.name == "contracting" else choice.name].hyper.noise
     measurement, process, relative = noise_shares(noise, recording) * noise_units(recording)
@@ -149,14 +159,14 @@ def _report(choice: Choice, best: Candidate, data: Trajectories, names: tuple[st
         "excitation": _excitation(best),
         "trajectories": len(data.present),
         "samples": np.sum(np.asarray(data.present)),
-        "nodes": best.layout.parts.sum(),
-        "lowered": np.sum(np.asarray(windows.lowered)),
+        "nodes": tally.nodes,
+        "lowered": tally.lowered,
         "gaps": recording.gaps,
-        "outliers": np.count_nonzero(best.estimate.distrust),
+        "outliers": tally.outliers,
     }
     return Report(
         **{name: np.asarray(figure) for name, figure in figures.items()},
-        stencil=repr(windows.stencil),
+        stencil=repr(best.layout.windows.stencil),
         state_names=names,
         input_names=data.input_names,
     )

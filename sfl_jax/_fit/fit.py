@@ -1,13 +1,14 @@
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from .._data import Trajectories
 from .._estimators.linear import check_penalty, expect
+from .._estimators.separated import MOST_COUPLED_STATES
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
 from .._models import Field
@@ -16,6 +17,7 @@ from .._numerics.trees import as_dtype, as_module, is_traced, require_count
 from .._numerics.widen import has_float64
 from .._solvers import AbstractSolver, LowRank, Noise
 from .._stencils import AbstractStencil
+from .all_data import agreed
 from .choice import best_candidate
 from .finish import finished_model
 from .layout import default_stencil, first_layout, tuning_size
@@ -24,7 +26,9 @@ from .progress import progress_bar
 from .recording import Recording, record
 from .smooth import untrained
 
-MOST_STATES = 24
+MOST_STATES = 100
+# Past this, coupling the states is slow, and used only for what needs it.
+_QUICKLY_COUPLED_STATES = 12
 
 
 def fit(
@@ -94,12 +98,14 @@ def fit(
         noise.check_states(states)
     invariants = _invariants(conserve, states)
 
+    mesh = None if (mesh := jax.sharding.get_mesh()).empty else mesh
     caller_has_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
     # The host's matrices are small, and idle BLAS threads would spin on the cores that XLA needs.
     with (
         jax.enable_x64(caller_has_x64 or has_float64()),
         progress_bar(progress) as bar,
-        threadpool_limits(1, "blas"),
+        _blas_controller().limit(limits=1, user_api="blas"),
+        jax.set_mesh(None),  # Only the passes over all the data are worth sharing out.
     ):
         known, kernel, penalty, noise, filter, solver = as_dtype(
             (as_module(known), kernel, penalty, noise, filter, solver),
@@ -108,22 +114,47 @@ def fit(
         recording = record(data, order, hidden, affine)
         _check_against_data(recording, known, invariants, positive, data.state_names)
         check_penalty(penalty, recording.scales.sample)
-        prior = make_prior(recording, kernel, order, learn, invariants)
+        coupled = _couples(recording, kernel, penalty, solver, len(invariants))
+        prior = make_prior(recording, kernel, order, learn, invariants, coupled)
         if isinstance(solver, LowRank):
             prior = prior._replace(rank=solver.rank)
-        most_nodes = tuning_size(
-            states, math.prod(prior.coefficient_shape(recording.scales.sample))
-        )
+        outputs, size, _ = prior.coefficient_shape(recording.scales.sample)
+        most_nodes = tuning_size(states, size * (outputs if coupled else 1))
         layout = first_layout(recording, stencil or default_stencil(recording), most_nodes)
         start = untrained(layout, prior, noise, known, penalty, bar.update)
         # On a part of the data, the nodes must stay as the whole will have them.
-        most_nodes = most_nodes if layout.recording is recording else None
+        most_nodes = most_nodes if layout.recording is recording and coupled else None
         choice = best_candidate(start, prior, most_nodes, bar.set_description_str)
         bar.set_description_str("Finishing")
+        kept_positive = invariants if positive else None
         model = finished_model(
-            choice, prior, recording, data, order, filter, solver, invariants if positive else None
+            choice, prior, recording, data, order, filter, solver, kept_positive, mesh
         )
+        model = agreed(model, mesh)
     return jax.tree.map(_on_device, model if caller_has_x64 else model.narrowed())
+
+
+# Finding the loaded libraries takes as long as several steps.
+_blas_controller = functools.cache(ThreadpoolController)
+
+
+def _couples(recording: Recording, kernel: Any, penalty: Any, solver: Any, invariants: int) -> bool:
+    """Whether to solve for all states at once, under the whole covariance of their equations."""
+    states = len(recording.spread)
+    needs = {
+        "a penalty": penalty is not None,
+        "a matrix-valued kernel": kernel and kernel.kind(recording.scales.sample) == "matrix",
+        "a solver other than `LowRank`": not isinstance(solver, LowRank | None),
+    }
+    if states <= MOST_COUPLED_STATES:
+        gains = invariants > 0 or recording.measured < states
+        return states <= _QUICKLY_COUPLED_STATES or gains or any(needs.values())
+    for name in filter(needs.get, needs):
+        raise ValueError(
+            f"With {name}, `fit` handles up to {MOST_COUPLED_STATES} states, and this model would "
+            f"have {states}. Leave it out, reduce the dimension, or use `solve`."
+        )
+    return False
 
 
 def _on_device(leaf: Any) -> Any:

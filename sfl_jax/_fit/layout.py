@@ -7,11 +7,12 @@ import numpy as np
 
 from .._estimators.grid import Grid, make_grid
 from .._estimators.linearised import grid_windows
+from .._kernels import Points
+from .._numerics.compiling import cold_program
 from .._solvers import SEGMENT_ROWS
 from .._stencils import AbstractStencil, CentredAdams
 from .._windows import Windows
-from .compiling import cold_program
-from .recording import Recording, padded
+from .recording import Recording, padded, run_numbers
 
 # Equations times squared weights in one tuning step. Past this, a part of the data is used.
 _TUNING_WORK = 3e9
@@ -36,6 +37,12 @@ class Layout(NamedTuple):
     def size(self) -> int:
         return len(self.grid.measured)
 
+    def nodes(self, states: Any) -> tuple[Points, np.ndarray]:
+        """At these states, and which of them belong to an equation."""
+        windows = jax.device_get(self.windows)
+        x = np.repeat(np.asarray(states), windows.nodes_per_sample, axis=0)
+        return Points(x, windows.nodes.u), windows.used
+
 
 def default_stencil(recording: Recording) -> AbstractStencil:
     if recording.input_mode != "held":
@@ -52,7 +59,7 @@ def least_parts(recording: Recording, stencil: AbstractStencil) -> np.ndarray:
     joined = samples.linked.copy()
     if recording.input_mode == "held":
         joined &= (samples.us == np.roll(samples.us, -1, axis=0)).all(axis=1)
-    stretch = np.cumsum(~joined) - ~joined
+    stretch = run_numbers(joined)
     intervals = np.maximum(np.bincount(stretch, spans), 1)[stretch]
     return np.where(spans, np.ceil((stencil.nodes - 1) / intervals), ~samples.linked).astype(int)
 
@@ -117,8 +124,30 @@ def _build(samples: Any, guess: Any, parts: Any, stencil: Any, mode: Any) -> tup
     return grid, grid_windows(grid, stencil)
 
 
+def segment_bounds(recording: Recording, stencil: AbstractStencil) -> np.ndarray:
+    """The samples at which to cut all the data, so that the nodes of each part fit in a segment."""
+    parts = np.maximum(usual_parts(recording, stencil), 1)
+    # A part can overrun its share by one interval, and a cut can leave a run that needs more.
+    room = SEGMENT_ROWS - parts.max() - 2 * stencil.nodes
+    ends = np.cumsum(parts)
+    return np.append(np.searchsorted(ends, np.arange(0, ends[-1], room), "right"), len(parts))
+
+
+def segment_samples(
+    recording: Recording, stencil: AbstractStencil, start: int, end: int
+) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+    """The samples, first guess, spikes and parts, each padded to a segment's rows."""
+    subset, extra = recording.select(np.arange(start, end)), (0, SEGMENT_ROWS - (end - start))
+    return (
+        padded(subset.samples, SEGMENT_ROWS),
+        np.pad(subset.guess, (extra, (0, 0)), mode="edge"),
+        np.pad(subset.spikes, (extra, (0, 0))),
+        np.pad(usual_parts(subset, stencil), extra),
+    )
+
+
 def tuning_size(states: int, weights: int) -> int:
-    """The most nodes on which to tune a model with this many weights."""
+    """The most nodes on which to tune, if each state's equations involve this many weights."""
     size = SEGMENT_ROWS
     while size > 4 * _LEAST_NODES and size * states * weights**2 > _TUNING_WORK:
         size //= 2
@@ -149,10 +178,14 @@ def adapted_layout(
     """Move the nodes to where the field changes fast, and add more if truncation calls for them.
 
     A stencil of order `p` errs by about `C (ω h)^p` of the signal, where `ω` is the local rate.
+    If that is within `tolerance` already, the layout is kept.
     """
     recording, stencil = layout.recording, layout.windows.stencil
     constant = max(abs(float(_uniform_error_constant(stencil))), 1e-3)
     density = _local_rates(layout, slopes) * (constant / tolerance) ** (1 / stencil.order)
+    lengths = recording.samples.linked * recording.samples.steps / np.maximum(layout.parts, 1)
+    if np.mean((density * lengths) ** (2 * stencil.order)) < 1:
+        return layout
     wanted = _parts(recording, least_parts(recording, stencil), density).sum()
     size = min(max(_rounded_size(int(wanted / 1.5)), layout.size), most)
     parts = _filled(recording, stencil, density, size)

@@ -67,15 +67,22 @@ def monomial_cost(variables: int, degree: int) -> float:
     return 2 * math.log(math.comb(variables + degree - 1, degree)) + 2 * degree
 
 
+def _highest_degree(variables: int) -> int:
+    counts = (math.comb(variables + d, d) for d in range(3, _HIGHEST_DEGREE + 1))
+    return 2 + sum(count <= _MOST_MONOMIALS for count in counts)
+
+
 def empty_selection(scales: Scales, outputs: int) -> SelectedTerms:
-    shapes = np.zeros((outputs, SHAPE_SLOTS), int)
+    variables = len(scales.spread)
+    slots = SHAPE_SLOTS if variables <= _MOST_SHAPE_VARIABLES else 0
+    shapes = np.zeros((outputs, slots), int)
     return SelectedTerms(
-        factors=np.zeros((outputs, MONOMIAL_SLOTS, _HIGHEST_DEGREE), int),
+        factors=np.zeros((outputs, MONOMIAL_SLOTS, _highest_degree(variables)), int),
         kinds=shapes,
         arguments=shapes,
         multipliers=shapes,
-        parameters=np.zeros((outputs, SHAPE_SLOTS, 2)),
-        weights=np.zeros((outputs, MONOMIAL_SLOTS + 3 * SHAPE_SLOTS)),
+        parameters=np.zeros((outputs, slots, 2)),
+        weights=np.zeros((outputs, MONOMIAL_SLOTS + 3 * slots)),
         unit=scales.spread,
         centre=scales.centre,
         affine=scales.affine,
@@ -93,13 +100,8 @@ class DefaultLibrary(NamedTuple):
         w = np.hstack([nodes.x, nodes.u]) / scales.spread
         with_one, variables = np.column_stack([np.ones(len(w)), w]), w.shape[1]
         nonlinear = scales.states if scales.affine else variables
-        degree = _HIGHEST_DEGREE
-        while degree > 2 and math.comb(variables + degree, degree) > _MOST_MONOMIALS:
-            degree -= 1
         entries = []
-        for row in np.pad(
-            monomial_factors(variables, degree), ((0, 0), (_HIGHEST_DEGREE - degree, 0))
-        ):
+        for row in monomial_factors(variables, _highest_degree(variables)):
             if np.sum(row > nonlinear) <= 1:
                 values, rank = with_one[:, row].prod(axis=1, keepdims=True), np.count_nonzero(row)
                 cost = monomial_cost(variables, int(rank))
@@ -129,7 +131,7 @@ class DefaultLibrary(NamedTuple):
                 values = with_slopes(
                     np, shape.value, w[:, curve.argument], centre, np.array(curve.parameters)
                 )
-                alone[key] = values[:, : 1 + shape.parameters]
+                alone[key] = values[: 1 + shape.parameters].T
             cost = _SHAPE_COST + _PARAMETER_COST * shape.parameters + 2 * math.log(variables)
             cost += monomial_cost(variables, curve.multiplier > 0)
             if curve.kind in WAVES:  # A fast wave can follow any noise.

@@ -1,64 +1,74 @@
-"""Optax's L-BFGS with bounds, driven from the host so that the objective compiles only once."""
+"""L-BFGS with bounds, driven from the host so that the objective compiles only once."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import optax
+from scipy.optimize import LbfgsInvHessProduct
 
-from .compiling import cold_program
+_MEMORY = 16
 
-Objective = Callable[[np.ndarray], tuple[float, np.ndarray, Any]]
 
-_DIRECTION = optax.scale_by_lbfgs(memory_size=12)
-_start, _update = cold_program(_DIRECTION.init), cold_program(_DIRECTION.update)
+class Trial(NamedTuple):
+    """Attributes:
+    curvature: An estimate of the Hessian's diagonal, which the past steps correct.
+    """
+
+    point: np.ndarray
+    value: float
+    gradient: np.ndarray
+    curvature: np.ndarray
+    extra: Any
 
 
 def minimise(
-    objective: Objective,
+    objective: Callable[[np.ndarray], Trial],
     start: np.ndarray,
     low: np.ndarray,
     high: np.ndarray,
     longest: np.ndarray,
     evaluations: int,
     tolerance: float,
-) -> tuple[np.ndarray, float, Any]:
-    """The best point found, with its value and the objective's extra output.
+) -> Trial:
+    """The best point found. No coordinate moves by more than `longest` at a time.
 
-    No coordinate moves by more than `longest` at a time. It stops after two steps in a row gain
-    less than `tolerance`.
+    It stops when the last step gained less than `tolerance`, and the next promises no more.
     """
-    x = np.clip(start, low, high)
-    value, gradient, extra = objective(x)
-    padding = (0, -len(x) % 128)  # Problems of different sizes share the compiled update.
-    memory, stalled = None, 0
-    while evaluations > 0 and stalled < 2 and np.isfinite(value):
-        free = ~((x <= low) & (gradient > 0) | (x >= high) & (gradient < 0))
-        point, slope = np.pad(x, padding), np.pad(gradient * free, padding)
-        if not slope.any():
-            break
-        fresh = memory is None
-        uphill, memory = _update(slope, _start(point) if fresh else memory, point)
-        direction = -np.asarray(uphill)[: len(x)] * free
-        if not direction @ gradient < 0:
-            memory, stalled = None, stalled + fresh
+    best = objective(np.clip(start, low, high))
+    history: list[tuple[np.ndarray, np.ndarray]] = []
+    gained = 0.0
+    while evaluations > 0 and np.isfinite(best.value):
+        x, gradient = best.point, best.gradient
+        free = ~((x <= low) & (gradient >= 0) | (x >= high) & (gradient <= 0))
+        move = np.clip(_direction(best, free, history), -longest, longest)
+        move = np.clip(x + move, low, high) - x
+        is_downhill = move @ gradient < 0
+        if history and not is_downhill:
+            history = []
             continue
-        direction /= max(1, np.max(np.abs(direction) / longest))
-        while evaluations > 0:
-            evaluations -= 1
-            trial = np.clip(x + direction, low, high)
-            result = objective(trial)
-            expected = gradient @ (trial - x)
-            if result[0] < value + 1e-4 * min(expected, 0):
-                break
-            excess = result[0] - value - expected
-            direction *= np.clip(-expected / (2 * excess), 0.1, 0.5) if excess > 0 else 0.1
-            if -direction @ gradient < tolerance / 10:
-                return x, value, extra
-        else:
+        if not is_downhill or max(gained, -move @ gradient) < tolerance:
             break
-        if (result[1] - gradient) @ (trial - x) <= 0:  # Negative curvature would spoil the memory.
-            memory = None
-        stalled = stalled + 1 if value - result[0] < tolerance and not fresh else 0
-        x, (value, gradient, extra) = trial, result
-    return x, value, extra
+        while True:
+            trial, expected, evaluations = objective(x + move), move @ gradient, evaluations - 1
+            if np.isfinite(trial.value):
+                history = [*history[-_MEMORY:], (move, trial.gradient - gradient)]
+            if trial.value < best.value + 1e-4 * expected:
+                break
+            excess = trial.value - best.value - expected
+            move = move * np.clip(-expected / (2 * excess), 0.1, 0.5)
+            if evaluations == 0 or -move @ gradient < tolerance / 10:
+                return best
+        best, gained = trial, best.value - trial.value
+    return best
+
+
+def _direction(at: Trial, free: np.ndarray, history: list[Any]) -> np.ndarray:
+    unit = at.curvature**-0.5
+    pairs = [(free * move / unit, free * change * unit) for move, change in history]
+    pairs = [(s, y) for s, y in pairs if s @ y > 1e-3 * np.linalg.norm(s) * np.linalg.norm(y)]
+    downhill = -(free * at.gradient * unit)
+    if not pairs:
+        return unit * downhill
+    moves, changes = map(np.array, zip(*pairs, strict=True))
+    scale = np.clip(moves[-1] @ changes[-1] / (changes[-1] @ changes[-1]), 0.2, 10)
+    return unit * LbfgsInvHessProduct(moves, scale * changes).matvec(scale * downhill)

@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple, cast
 
-import equinox as eqx
 import jax
 import numpy as np
 from scipy.linalg import qr
@@ -39,6 +38,8 @@ class Prior(NamedTuple):
         amplitude: The typical size of each learned output.
         library: Where the sparse search looks; `None` if the kernel has no terms to select.
         is_default: Whether the kernel is `Gated(smooth) + SelectedTerms`, and not the user's.
+        units: Of the outputs, if the states are too many to couple. There is then one output for
+            each state, and they share the smooth kernel.
     """
 
     kernel: AbstractKernel
@@ -49,11 +50,11 @@ class Prior(NamedTuple):
     is_default: bool
     is_projected: bool
     rank: int
+    units: np.ndarray | None
 
     def coefficient_shape(self, points: Points) -> tuple[int, int, int]:
         centres = points[np.zeros(self.rank, int)]
-        features = eqx.filter_eval_shape(type(self.kernel).features, self.kernel, centres, centres)
-        _, _, coupled, size = features.values.shape
+        _, _, coupled, size = self.kernel.feature_shapes(centres).values.shape
         return 1 if coupled > 1 else self.directions.shape[1], size, 1
 
     def inner(self, kernel: Any) -> Any:
@@ -71,12 +72,11 @@ class Prior(NamedTuple):
         alone = isinstance(inner, AbstractTerms)
         return self._with_inner(kernel, terms if alone else Sum((inner.parts[0], terms)))
 
-    def terms_alone(self, kernel: AbstractKernel) -> AbstractKernel:
-        return self._with_inner(kernel, self.terms_of(kernel))
-
-    def with_smooth_off(self, kernel: AbstractKernel) -> AbstractKernel:
+    def with_gate(self, kernel: AbstractKernel, gate: float) -> AbstractKernel:
+        """With the smooth part switched on or off."""
         smooth, terms = self.inner(kernel).parts
-        return self._with_inner(kernel, Sum((replace(smooth, gate=0 * smooth.gate), terms)))
+        gated = replace(smooth, gate=np.full(np.shape(smooth.gate), gate))
+        return self._with_inner(kernel, Sum((gated, terms)))
 
 
 def make_prior(
@@ -85,24 +85,36 @@ def make_prior(
     order: int,
     learn: Any,
     invariants: np.ndarray,
+    coupled: bool,
 ) -> Prior:
     states, measured = len(recording.spread), recording.measured
     derived = (order - 1) * measured  # These rows' rates are the next states.
     shift = np.eye(states, k=measured) * (np.arange(states) < derived)[:, None]
     rows = np.arange(derived, states) if learn is None else _rows(learn, derived, states)
     directions = _directions(rows, invariants, recording.scales.amplitude)
-    is_projected = directions.shape[1] < states
-    scales, outputs = recording.scales, directions.shape[1]
+    scales, units = recording.scales, None if coupled else recording.scales.amplitude
+    if units is not None:  # Every row is learned, and then projected on what is allowed.
+        unitless = directions / units[:, None]
+        projector = unitless @ np.linalg.pinv(unitless)
+        directions = units[:, None] * np.where(np.abs(projector) < 1e-12, 0, projector)
+    outputs = directions.shape[1]
+    is_projected = outputs < states or not coupled
 
     inner = kernel
     if inner is None:
-        smooth = Gated(_smooth_kernel(scales), np.ones(outputs))
+        smooth = Gated(_smooth_kernel(scales), np.ones(outputs if coupled else 1))
         inner = Sum((smooth, empty_selection(scales, outputs)))
     elif is_projected and inner.kind(scales.sample) == "matrix":
         # Such a kernel fixes every row of the field, so its result is projected instead.
         directions = directions @ np.linalg.pinv(directions)
     whole = Projected(inner, directions) if is_projected else inner
-    whole = jax.device_get(whole.scaled_to(scales))
+    if coupled:
+        amplitude, whole = output_amplitudes(directions, scales.amplitude), whole.scaled_to(scales)
+    else:
+        amplitude = np.ones(outputs)
+        unit = scales.with_amplitude(amplitude if isinstance(inner, Terms) else 1.0)
+        whole = replace(whole, kernel=inner.scaled_to(unit))
+    whole = jax.device_get(whole)
     whole.check_outputs(scales.sample)
     inner = whole.kernel if is_projected else whole  # pyright: ignore[reportAttributeAccessIssue]
 
@@ -110,16 +122,17 @@ def make_prior(
     if isinstance(inner, Terms):
         library = ListedLibrary(inner)
     variables = states if scales.affine else len(scales.spread)
-    columns = outputs * (1 + len(scales.spread) - variables)
+    columns = (outputs if coupled else 4) * (1 + len(scales.spread) - variables)
     return Prior(
         kernel=whole,
         baseline=Baseline(shift, np.zeros(states)),
         directions=directions,
-        amplitude=output_amplitudes(directions, scales.amplitude),
+        amplitude=amplitude,
         library=library,
         is_default=kernel is None,
         is_projected=is_projected,
         rank=max(min(32 * variables, 160, _MOST_WEIGHTS // columns), 32),
+        units=units,
     )
 
 

@@ -10,9 +10,9 @@ from scipy.signal import lfilter
 from .._data import InputMode, Trajectories
 from .._estimators.grid import fill_gaps
 from .._kernels import Points, Scales
+from .._numerics.compiling import cold_program
 from .._numerics.trees import replace
 from .._windows import Chain
-from .compiling import cold_program
 
 # A step is left unbridged if it is this many usual steps, and this many time scales, long.
 _GAP_STEPS = 12

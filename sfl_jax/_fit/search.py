@@ -4,11 +4,12 @@ The model is `labels = design @ weights + unit noise`, with standard normal weig
 columns. The score is `-2 log evidence` plus each chosen group's cost.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg.lapack import dtrtri  # pyright: ignore[reportAttributeAccessIssue]
 
 Selection = frozenset[int]
 
@@ -39,11 +40,16 @@ class Search:
         self.energy = float(labels @ labels)
         self.projected = np.append(design @ labels, 0)  # Column -1 is zero.
         self.own = np.zeros((len(groups.columns), 3, 3))
-        for k, columns in enumerate(groups.columns):
-            block = design[columns[columns >= 0]]
-            self.own[k, : len(block), : len(block)] = block @ block.T
+        # A group's columns are neighbours, so three diagonals of the products hold all its own.
+        for lag in range(1 + np.max(groups.columns - groups.columns[:, :1], initial=0)):
+            diagonal = np.einsum("ij,ij->i", design[lag:], design[: len(design) - lag])
+            for k in range(3 - lag):
+                real = groups.columns[:, k + lag] >= 0
+                products = diagonal[groups.columns[real, k]]
+                self.own[real, k, k + lag] = self.own[real, k + lag, k] = products
         self.own += np.eye(3)
         self.products: dict[int, np.ndarray] = {}
+        self._factorised = functools.lru_cache(256)(self._factorise)
 
     def prefetch(self, chosen: Iterable[int]) -> np.ndarray:
         """The columns of these groups, with their products with all others made ready."""
@@ -54,13 +60,12 @@ class Search:
             self.products.update(zip(missing, products, strict=True))
         return columns
 
-    def _factorised(self, chosen: Selection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _factorise(self, chosen: Selection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         columns = self.prefetch(chosen)
         products = np.array([self.products[k] for k in columns]).reshape(-1, len(self.projected))
         normal = products[:, columns]
-        normal[np.diag_indices_from(normal)] += 1 + 1e-13 * np.diag(normal)
-        factor = cholesky(normal, lower=True, check_finite=False)
-        inverse = solve_triangular(factor, np.eye(len(columns)), lower=True, check_finite=False)
+        normal.flat[:: len(normal) + 1] += 1 + 1e-13 * normal.diagonal()
+        inverse = dtrtri(np.linalg.cholesky(normal), lower=True)[0] if len(normal) else normal
         return products, inverse, inverse @ self.projected[columns]
 
     def score(self, chosen: Selection) -> float:
@@ -134,6 +139,7 @@ class Search:
         self, starts: Sequence[Selection], pool: np.ndarray, polished: int = 3
     ) -> Selection:
         """Descend from every start, and try swaps on the best few."""
+        self.prefetch(frozenset().union(*starts))
         rough = {self.descend(self.trimmed(start), pool, swaps=False) for start in set(starts)}
         leaders = sorted(rough, key=self.score)[:polished]
         return min((self.descend(leader, pool) for leader in leaders), key=self.score)

@@ -5,17 +5,21 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
+from scipy.special import exprel
 
 from .._numerics.trees import trainable
 from .._solvers import Noise
+from .layout import Layout
 from .recording import Recording
-from .step import Hyperparameters
+from .step import Estimate, Hyperparameters, Scored
 
 # Prior standard deviations of the logarithms about their data-driven start.
 _VARIANCE_DEVIATION = 6.0
 _OTHER_DEVIATION = 2.0
-# The evidence curves far more sharply in the noise levels than in the kernel.
-_NOISE_UNIT = 0.2
+# The usual curvature of the evidence in those logarithms, and the least in a noise level's.
+_VARIANCE_CURVATURE = 0.5
+_OTHER_CURVATURE = 4.0
+_NOISE_CURVATURE = 0.3
 # Process and relative noise must earn this many nats per e-fold above a small share of the rest.
 _EXTRA_NOISE_COST = 0.5
 _NEGLIGIBLE_SHARE = 3e-3
@@ -48,7 +52,7 @@ def noise_from_shares(shares: Any, recording: Recording) -> Noise:
     return jax.device_get(Noise(*np.maximum(shares, noise_floor() / 100) * noise_units(recording)))
 
 
-def _flat(tree: Any) -> np.ndarray:
+def flat(tree: Any) -> np.ndarray:
     return np.concatenate([np.zeros(0), *(np.ravel(leaf) for leaf in jax.tree.leaves(tree))])
 
 
@@ -56,7 +60,7 @@ class Space(NamedTuple):
     """The trainable leaves of `Hyperparameters`, in order: kernel, noise, known."""
 
     start: np.ndarray
-    unit: np.ndarray
+    least_curvature: np.ndarray
     low: np.ndarray
     high: np.ndarray
     longest: np.ndarray
@@ -68,13 +72,14 @@ class Space(NamedTuple):
     @classmethod
     def around(cls, hyper: Hyperparameters, recording: Recording, tune_noise: bool) -> "Space":
         tuned = eqx.filter(hyper, trainable(hyper))
-        kernel, noise, known = (_flat(part) for part in (tuned.kernel, tuned.noise, tuned.known))
+        kernel, noise, known = (flat(part) for part in (tuned.kernel, tuned.noise, tuned.known))
 
         def prior_deviation(path: Any, leaf: Any) -> np.ndarray:
             is_variance = "variance" in jax.tree_util.keystr(path[-1:])
             return np.full(leaf.shape, _VARIANCE_DEVIATION if is_variance else _OTHER_DEVIATION)
 
-        deviation = _flat(jax.tree.map_with_path(prior_deviation, tuned.kernel))
+        deviation = flat(jax.tree.map_with_path(prior_deviation, tuned.kernel))
+        curvature = np.where(deviation == _OTHER_DEVIATION, _OTHER_CURVATURE, _VARIANCE_CURVATURE)
         low = high = noise
         offset = None
         if tune_noise:
@@ -94,15 +99,26 @@ class Space(NamedTuple):
         known_size = np.where(known == 0, 1, np.abs(known))
         return cls(
             start=joined(kernel, noise, known),
-            unit=joined(1.0, _NOISE_UNIT, known_size / 30),
+            least_curvature=joined(curvature, _NOISE_CURVATURE, (30 / known_size) ** 2),
             low=joined(kernel - 6 * deviation, low, -np.inf),
             high=joined(kernel + 6 * deviation, high, np.inf),
-            longest=joined(deviation / 2, 2.0, known_size),
+            longest=joined(deviation / 2, 3.0, known_size),
             deviation=joined(deviation, np.inf, np.inf),
             in_kernel=joined(True, False, False),
             noise=slice(len(kernel), len(kernel) + len(noise)),
             noise_offset=offset,
         )
+
+    def curvature(
+        self, gradient: np.ndarray, estimate: Estimate, layout: Layout, scored: Scored
+    ) -> np.ndarray:
+        """An estimate of the diagonal of the evidence's Hessian."""
+        curvature = self.least_curvature + 2 * np.abs(gradient) / self.longest
+        if self.noise_offset is not None:
+            slopes = gradient[self.noise].reshape(3, -1)
+            own = _noise_curvature(slopes, estimate, layout, scored)
+            curvature[self.noise] = _NOISE_CURVATURE + own.ravel()
+        return curvature
 
     def low_at(self, vector: np.ndarray) -> np.ndarray:
         """Relative noise keeps an absolute part, or values near zero would outweigh all others."""
@@ -116,7 +132,7 @@ class Space(NamedTuple):
 
     @staticmethod
     def vector(tree: Hyperparameters) -> np.ndarray:
-        return _flat(eqx.filter(tree, trainable(tree)))
+        return flat(eqx.filter(tree, trainable(tree)))
 
     @staticmethod
     def unpacker(like: Hyperparameters) -> Any:
@@ -142,3 +158,29 @@ class Space(NamedTuple):
             first = -slopes.sum() * (np.arange(logs.shape[1]) == logs[0].argmax())
             gradient[self.noise] += np.append(first, slopes)
         return float(value), gradient
+
+
+def _noise_curvature(
+    slopes: np.ndarray, estimate: Estimate, layout: Layout, scored: Scored
+) -> np.ndarray:
+    """The slope in a log level is the misfit that it is expected to explain, less what it does.
+
+    With this curvature, Newton's step scales each level by the root of their ratio, as MacKay's
+    rule does. That is exact for a lone source of noise, however far off it starts.
+    """
+    noise, counts = estimate.hyper.noise, np.asarray(layout.grid.counts)
+    absolute, process, relative = (
+        np.exp(2 * np.asarray(log))
+        for log in (noise.log_measurement, noise.log_process, noise.log_relative)
+    )
+    per_count = (counts > 0) / np.maximum(counts, 1)
+    entries = np.stack([absolute * per_count, relative * np.square(estimate.states) * per_count])
+    steps, duals = np.asarray(layout.windows.steps), np.asarray(scored.duals)
+    first, last = np.sum(entries * np.square(scored.pulls), axis=1)
+    explained = np.stack([first, process * np.sum(duals**2 / steps[:, None], axis=0), last]) + 1e-9
+    expected = np.maximum(explained + slopes, 1e-9)
+    # A source that shares its entries with others bends the evidence less.
+    shares = entries / np.asarray(scored.variance)
+    first, last = np.sum(shares**2, axis=1) / (np.sum(shares, axis=1) + 1e-30)
+    alone = np.stack([first, 0.7 * np.minimum(expected[1], 1), last])
+    return 2 * alone * explained * exprel(np.log(expected / explained))

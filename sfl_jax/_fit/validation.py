@@ -11,10 +11,11 @@ from jaxtyping import Array
 from .._estimators.grid import Grid
 from .._kernels import Points
 from .._models import runge_kutta_step
+from .._numerics.compiling import hot_program
 from .._numerics.lagrange import interpolate
+from .._numerics.trees import replace
 from .._windows import run_bounds
 from .candidate import Candidate
-from .compiling import cold_program
 from .layout import Layout
 from .recording import run_numbers
 from .step import Estimate
@@ -67,18 +68,29 @@ def rollout_error(candidate: Candidate, pieces: Pieces, starts: Any = None) -> f
     """
     grid, estimate = candidate.layout.grid, candidate.estimate
     padding = (0, _MOST_PIECES - len(pieces.first))
-    starts = estimate.states if starts is None else starts
-    misses, counts = _misses(
-        estimate, grid, starts, np.pad(pieces.first, padding), np.pad(pieces.last, padding)
-    )
+    in_sample = starts is None
+    starts = estimate.states if in_sample else starts
+    ends = np.pad(pieces.first, padding), np.pad(pieces.last, padding)
+    model = replace(estimate, slopes=None, slack=None)
+    misses, counts = _misses(model, grid, starts, *ends, _substeps(candidate))
     # Akaike's allowance for what the model has fitted of the noise.
     measured = float(np.sum(np.asarray(grid.counts) > 0))
-    fitted = min(candidate.freedom / measured, 0.9) if starts is estimate.states else 0
+    fitted = min(candidate.freedom / measured, 0.9) if in_sample else 0
     return float(np.sqrt(misses / max(float(counts), 1) * (1 + fitted) / (1 - fitted)))
 
 
-@cold_program
-def _misses(estimate: Estimate, grid: Grid, starts: Array, first: Array, last: Array) -> Any:
+def _substeps(candidate: Candidate) -> np.ndarray:
+    """Per interval: enough to be stable, and for the integrator's error to stay below the noise."""
+    slopes, chain = np.asarray(candidate.estimate.slopes), candidate.layout.grid.chain
+    longest = np.max(np.asarray(chain.steps) * np.asarray(chain.linked))
+    fastest = np.sqrt(np.abs(np.einsum("pab,pba->p", slopes, slopes)).max())
+    return np.asarray(1 + (candidate.noise_share < 1e-3 or not fastest * longest < 1))
+
+
+@hot_program
+def _misses(
+    estimate: Estimate, grid: Grid, starts: Array, first: Array, last: Array, substeps: Array
+) -> Any:
     chain, spread = grid.chain, estimate.spread
     middle = following = chain.us
     if grid.input_mode == "smooth":
@@ -101,8 +113,8 @@ def _misses(estimate: Estimate, grid: Grid, starts: Array, first: Array, last: A
             us += s * (2 * s - 1) * following[node]
             return chain.steps[node, None] * estimate.rates(Points(xs, us))
 
-        half = jnp.asarray(0.5, xs.dtype)
-        xs = lax.fori_loop(0, 2, lambda j, xs: runge_kutta_step(rate, j * half, xs, half), xs)
+        h = 1 / substeps.astype(xs.dtype)
+        xs = lax.fori_loop(0, substeps, lambda j, xs: runge_kutta_step(rate, j * h, xs, h), xs)
         counted = trusted[node + 1] & (node < last)[:, None]
         miss = jnp.abs(xs - grid.measured[node + 1]) / spread
         miss = jnp.where(miss < _WORST_MISS, miss, _WORST_MISS)

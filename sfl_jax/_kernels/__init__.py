@@ -1,6 +1,6 @@
 """Priors over vector fields."""
 
-from .arrays import Features, Points, Scales, as_matrix, combine, sections
+from .arrays import Features, Points, Scales, Weights, as_matrix, combine, sections
 from .base import AbstractKernel, Product, Sum
 from .constrained import AbstractConstrained, check_laws
 from .draws import Normals, beyond_centres, normals_from
@@ -36,6 +36,7 @@ __all__ = [
     "SelectedTerms",
     "Sum",
     "Terms",
+    "Weights",
     "as_matrix",
     "beyond_centres",
     "check_laws",

@@ -11,6 +11,9 @@ from jaxtyping import Array, Float
 
 from .._numerics.trees import needs_two
 
+Rates = Float[Array, "points n"]
+Weights = Float[Array, "groups size shared"]
+
 
 class Points(eqx.Module):
     """Places where a field is evaluated. Without inputs, `u` has no columns."""
@@ -101,15 +104,21 @@ class Features(NamedTuple):
 
 def combine(
     values: Float[Array, "groups points coupled size"],
-    weights: Float[Array, "groups size shared"],
+    weights: Weights,
     mixing: Array | None = None,
-) -> Float[Array, "points n"]:
+) -> Rates:
     """The field with these weights. Of the groups, coupled and shared axes, one is the output."""
     groups, points, coupled, size = values.shape
     out = values.reshape(groups, points * coupled, size) @ weights
     out = jnp.moveaxis(out.reshape(len(out), points, coupled * weights.shape[-1]), 0, 1)
     out = out.reshape(points, out.shape[1] * out.shape[2])
     return out if mixing is None else out @ mixing.T
+
+
+def unless_idle(is_on: Array, rates: Callable[[], Rates]) -> Rates:
+    """Skip the work on a part of a field that is known to be zero."""
+    like = jax.eval_shape(rates := jax.jit(rates))
+    return jax.lax.cond(is_on, rates, lambda: jnp.zeros(like.shape, like.dtype))
 
 
 def sections(gram: Array) -> Float[Array, "groups points coupled size"]:

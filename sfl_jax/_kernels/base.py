@@ -8,10 +8,21 @@ from typing import Any, Literal, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._numerics.trees import floating, precise, replace
-from .arrays import Features, Points, Scales, as_matrix, concatenate, sections
+from .._numerics.trees import floating, precise, replace, shapes_of
+from .arrays import (
+    Features,
+    Points,
+    Rates,
+    Scales,
+    Weights,
+    as_matrix,
+    combine,
+    concatenate,
+    sections,
+)
 
 
 class AbstractKernel(eqx.Module):
@@ -40,13 +51,22 @@ class AbstractKernel(eqx.Module):
             )
 
     def _gram_shape(self, points: Points) -> jax.ShapeDtypeStruct:
-        return eqx.filter_eval_shape(lambda kernel, p: kernel.gram(p[:1], p[:1]), self, points)
+        return shapes_of(_gram_at_one, self, points)
+
+    def feature_shapes(self, centres: Points) -> Features:
+        """The shapes of `features` at one point."""
+        return shapes_of(_features_at_one, self, centres)
 
     def features(self, points: Points, centres: Points) -> Features:
         """A finite basis at `points`. By default, the kernel's sections at `centres`."""
         inner = sections(self.gram(centres, centres))
         size = inner.shape[-1]
         return Features(sections(self.gram(points, centres)), inner.reshape(-1, size, size))
+
+    def combined(self, points: Points, centres: Points, weights: Weights) -> Rates:
+        """The field with these weights on its `features`. A kernel may have a shorter way to it."""
+        values, _, mixing = self.features(points, centres)
+        return combine(values, weights, mixing)
 
     def is_finite(self, states: int, inputs: int) -> bool:
         """Whether `features` represents the kernel exactly, whatever the centres."""
@@ -81,6 +101,14 @@ class AbstractKernel(eqx.Module):
         return Product((self, other)) if isinstance(other, AbstractKernel) else NotImplemented
 
 
+def _gram_at_one(kernel: AbstractKernel, points: Points) -> Array:
+    return kernel.gram(points[:1], points[:1])
+
+
+def _features_at_one(kernel: AbstractKernel, centres: Points) -> Features:
+    return kernel.features(centres[:1], centres)
+
+
 def add_grams(grams: list[Array]) -> Array:
     outputs = next((gram.shape[1] for gram in grams if gram.ndim == 4), None)
     if outputs is not None:
@@ -111,6 +139,14 @@ class Sum(AbstractKernel):
 
     def features(self, points: Points, centres: Points) -> Features:
         return concatenate([part.features(points, centres) for part in self.parts])
+
+    def combined(self, points: Points, centres: Points, weights: Weights) -> Rates:
+        shapes = [part.feature_shapes(centres) for part in self.parts]
+        if any(each.is_coupled for each in shapes):
+            return super().combined(points, centres, weights)
+        ends = np.cumsum([each.values.shape[-1] for each in shapes])[:-1]
+        pairs = zip(self.parts, jnp.split(weights, ends, axis=1), strict=True)
+        return functools.reduce(jnp.add, (k.combined(points, centres, w) for k, w in pairs))
 
     def is_finite(self, states: int, inputs: int) -> bool:
         return all(part.is_finite(states, inputs) for part in self.parts)

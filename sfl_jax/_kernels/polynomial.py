@@ -5,6 +5,7 @@ from typing import Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._numerics.trees import fixed, floating, replace, require_count
@@ -61,14 +62,18 @@ class Polynomial(AbstractScaledKernel):
     def features(self, points: Points, centres: Points) -> Features:
         if not self.is_finite(points.x.shape[1], points.u.shape[1]):
             return super().features(points, centres)
-        z = self.embed(points)
+        z = self.select(points) - self.centre
         factors = monomial_factors(z.shape[-1], self.degree)
+        # The outputs share one set of monomials, in units that keep them from overflowing.
+        inverse = self.per_lengthscale(jnp.ones((1, z.shape[1]), z.dtype))
+        usual = lax.stop_gradient(inverse.reshape(-1, z.shape[1]).mean(axis=0))
         orderings = [
             math.factorial(self.degree) / math.prod(map(math.factorial, np.bincount(row)))
             for row in factors
         ]
-        weighted = monomials(z, factors) * jnp.asarray(np.sqrt(orderings), z.dtype)
-        return finite_features(per_output(jnp.exp(self.log_variance / 2)) * weighted)
+        sizes = monomials(inverse / usual, factors) * jnp.asarray(np.sqrt(orderings), z.dtype)
+        sizes = per_output(jnp.exp(self.log_variance / 2)) * sizes
+        return finite_features(sizes * monomials(z * usual, factors))
 
     def is_finite(self, states: int, inputs: int) -> bool:
         dimension = len(chosen(self.coords, states + inputs))

@@ -1,5 +1,6 @@
 """The terms that `fit` selected, in slots of fixed number so that no selection recompiles."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._numerics.trees import fixed
-from .arrays import Points
+from .arrays import Points, Rates, Weights, unless_idle
 from .shapes import SHAPES, with_slopes
 from .terms import AbstractTerms, TermValues, monomial_name
 
@@ -31,21 +32,38 @@ class SelectedTerms(AbstractTerms):
     centre: Float[Array, " variables"] = fixed()
     affine: bool = eqx.field(static=True)
 
-    def values(self, points: Points) -> TermValues:
+    def _variables(self, points: Points) -> Float[Array, "variables+1 points"]:
         w = (points.joined / self.unit).T
-        with_one = jnp.concatenate([jnp.ones_like(w[:1]), w])
-        powers = with_one[self.factors[..., 0]]
-        for k in range(1, self.factors.shape[-1]):
-            powers = powers * with_one[self.factors[..., k]]
+        return jnp.concatenate([jnp.ones_like(w[:1]), w])
 
+    def _monomials(self, with_one: Array) -> Float[Array, "outputs monomials points"]:
+        factors = jnp.moveaxis(self.factors, -1, 0)
+        return functools.reduce(jnp.multiply, (with_one[index] for index in factors))
+
+    def _shapes(self, with_one: Array) -> Float[Array, "outputs columns points"]:
         def value(xp: Any, *args: Array) -> Array:
             kinds = self.kinds[:, :, None, None]
             return sum(jnp.where(kinds == k, s.value(xp, *args), 0) for k, s in enumerate(SHAPES))  # pyright: ignore[reportReturnType]
 
         centre = (self.centre / self.unit)[self.arguments][..., None]
-        shapes = with_slopes(jnp, value, w[self.arguments], centre, self.parameters[:, :, None])
-        shapes = (shapes * with_one[self.multipliers][..., None]).swapaxes(1, 2)
-        return jnp.concatenate([powers.mT, shapes.reshape(*shapes.shape[:2], -1)], axis=-1)
+        arguments = with_one[self.arguments + 1]
+        shapes = with_slopes(jnp, value, arguments, centre, self.parameters[:, :, None])
+        shapes = shapes * with_one[self.multipliers][:, :, None]
+        return shapes.reshape(len(shapes), 3 * self.kinds.shape[1], with_one.shape[1])
+
+    def values(self, points: Points) -> TermValues:
+        with_one = self._variables(points)
+        return jnp.concatenate([self._monomials(with_one), self._shapes(with_one)], axis=1).mT
+
+    def combined(self, points: Points, centres: Points, weights: Weights) -> Rates:
+        with_one, slots = self._variables(points), self.factors.shape[1]
+        scaled = weights * self.weights[..., None]
+        rates = jnp.sum(scaled[:, :slots] * self._monomials(with_one), axis=1)
+        rates += unless_idle(
+            jnp.any(self.weights[:, slots:] != 0),
+            lambda: jnp.sum(scaled[:, slots:] * self._shapes(with_one), axis=1),
+        )
+        return rates.T
 
     def deviations(self) -> Array:
         return self.weights

@@ -129,13 +129,13 @@ SHAPES = [
 
 
 def with_slopes(xp: Any, value: Callable[..., Any], w: Any, c: Any, parameters: Any) -> Any:
-    """A shape and its slopes in both parameters, on a new last axis.
+    """A shape and its slopes in both parameters, on a new axis before that of the points.
 
     The slopes are differences, so that the same code serves NumPy and JAX.
     """
-    step = float(xp.finfo(w.dtype).eps) ** 0.25
-    shifts = xp.asarray([[0, step, -step, 0, 0], [0, 0, 0, step, -step]], dtype=w.dtype)
-    p, q = (parameters[..., k, None] + shifts[k] for k in range(2))
-    values = value(xp, w[..., None], c[..., None], p, q)
-    slopes = (values[..., 1::2] - values[..., 2::2]) / (2 * step)
-    return xp.concatenate([values[..., :1], slopes], axis=-1)
+    step = 2.0 ** round(np.log2(xp.finfo(w.dtype).eps) / 4)
+    shifts = xp.asarray([[0, step, 0, -step, 0], [0, 0, step, 0, -step]], dtype=w.dtype)
+    p, q = (parameters[..., k, None] + shifts[k, :, None] for k in range(2))
+    values = value(xp, w[..., None, :], c[..., None], p, q)
+    # A product, because slices would each compile the shapes anew.
+    return xp.concatenate([xp.eye(1, 5, dtype=w.dtype), shifts / (2 * step**2)]) @ values

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._numerics.trees import fixed, floating, log_positive, replace
-from .arrays import Features, Points, Scales, as_matrix, concatenate
+from .arrays import Features, Points, Rates, Scales, Weights, as_matrix, concatenate
 from .base import AbstractKernel, add_grams, multiply_grams
 from .stationary import RBF
 
@@ -101,6 +101,9 @@ class Projected(AbstractKernel):
         if values.shape[2] > 1:
             return Features(self.matrix @ values, inner)
         return Features(values, inner, self.matrix if mixing is None else self.matrix @ mixing)
+
+    def combined(self, points: Points, centres: Points, weights: Weights) -> Rates:
+        return self.kernel.combined(points, centres, weights) @ self.matrix.T
 
     def is_finite(self, states: int, inputs: int) -> bool:
         return self.kernel.is_finite(states, inputs)

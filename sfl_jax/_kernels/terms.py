@@ -1,6 +1,7 @@
 """Kernels made of named terms, from which `fit` selects a few."""
 
 import abc
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -12,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._numerics.trees import fixed, log_positive, needs_two, replace, require_count
-from .arrays import Features, Points, Scales, finite_features
+from .arrays import Features, Points, Rates, Scales, Weights, finite_features, unless_idle
 from .base import AbstractKernel, per_output
 from .coordinates import Coords, as_coords, chosen
 from .polynomial import monomial_factors, monomials
@@ -167,6 +168,10 @@ class Gated(AbstractKernel):
     def features(self, points: Points, centres: Points) -> Features:
         features = self.kernel.features(points, centres)
         return features._replace(values=self.gate[:, None, None, None] * features.values)
+
+    def combined(self, points: Points, centres: Points, weights: Weights) -> Rates:
+        own = functools.partial(self.kernel.combined, points, centres, weights)
+        return self.gate * unless_idle(jnp.any(self.gate != 0), own)
 
     def input_degree(self, states: int, inputs: int) -> float:
         return self.kernel.input_degree(states, inputs)

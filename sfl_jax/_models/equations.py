@@ -1,12 +1,11 @@
 """The symbolic part of a field, as text."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
-from .._kernels import AbstractKernel, AbstractTerms, Points, Projected, Sum
+from .._kernels import AbstractKernel, AbstractTerms, Projected, Sum
 
 if TYPE_CHECKING:
     from .field import Field
@@ -99,7 +98,7 @@ def _libraries(field: "Field") -> Iterator[tuple[AbstractTerms, np.ndarray, np.n
         return
     start = 0
     for part in parts:
-        size = _feature_count(part, centres)
+        size = part.feature_shapes(centres).values.shape[-1]
         if isinstance(part, AbstractTerms) and expansion.of_features:
             yield part, mixing, by_output[:, start : start + size]
         elif isinstance(part, AbstractTerms):
@@ -113,7 +112,3 @@ def _summands(kernel: AbstractKernel) -> Iterator[AbstractKernel]:
             yield from _summands(part)
     else:
         yield kernel
-
-
-def _feature_count(kernel: Any, centres: Points) -> int:
-    return jax.eval_shape(lambda: kernel.features(centres[:1], centres)).values.shape[-1]

@@ -44,14 +44,21 @@ class Band(eqx.Module):
     def columns(self) -> int:
         return self.stride * (self.rows + self.block)
 
-    def blocks(self, height: int | None = None) -> Float[Array, "blocks height span ..."]:
+    def diagonals(self) -> Float[Array, "rows shifts ..."]:
+        """Each row's entry at every offset."""
+        hits = self.offsets[..., None] == np.arange(self.stride * (self.reach + 1))
+        hits = hits.reshape(hits.shape + (1,) * (self.values.ndim - 2))
+        parts = (jnp.where(hits[:, j], self.values[:, j, None], 0) for j in range(hits.shape[1]))
+        return functools.reduce(jnp.add, parts)
+
+    def blocks(self) -> Float[Array, "blocks height span ..."]:
         """The dense part of each block of rows, from the first column that the block can reach."""
-        height = height or self.block
+        height, entry = self.block, self.values.shape[2:]
         span = self.stride * (height + self.reach)
-        local = self.offsets + self.stride * (jnp.arange(self.rows) % height)[:, None]
-        hits = (local[..., None] == np.arange(span)).astype(self.values.dtype)
-        dense = jnp.einsum("iws,iw...->is...", hits, self.values)
-        return dense.reshape(-1, height, *dense.shape[1:])
+        # Read back in rows that are one stride shorter, each row starts one stride further right.
+        padded = pad_axis(self.diagonals(), self.stride * height, axis=1)
+        flat = padded.reshape(self.rows // height, -1, *entry)[:, : height * span]
+        return flat.reshape(-1, height, span, *entry)
 
     def __matmul__(self, x: Float[Array, "columns ..."]) -> Float[Array, "rows ..."]:
         if self.reach == 0 and self.stride == 1:
@@ -65,11 +72,11 @@ class Band(eqx.Module):
 
         It needs no transposition, so it beats `@` on both sides of a square matrix.
         """
-        shifts = np.arange(self.stride * (self.reach + 1))
-        diagonals = jnp.sum(self.values * (self.offsets == shifts[:, None, None]), axis=2)
+        diagonals = self.diagonals().T
+        shifts = range(len(diagonals))
         diagonals = diagonals.reshape(len(shifts), -1, *[1] * (x.ndim - 1 - axis % x.ndim))
         end = self.stride * self.rows
-        slices = (jax.lax.slice_in_dim(x, k, k + end, self.stride, axis) for k in shifts.tolist())
+        slices = (jax.lax.slice_in_dim(x, k, k + end, self.stride, axis) for k in shifts)
         return functools.reduce(jnp.add, map(jnp.multiply, diagonals, slices))
 
     def transposed_times(self, y: Float[Array, "rows ..."]) -> Float[Array, "columns ..."]:

@@ -134,6 +134,26 @@ def _cho_inverse(factor: Stack) -> Stack:
     return jnp.block([[_cho_inverse(first) - off @ link.mT, off], [off.mT, corner]])
 
 
+@jax.custom_jvp
+@precise
+def self_product(columns: Float[Array, "groups rows size"]) -> Stack:
+    """`columnsᵀ columns`. A large one is computed by halves, of which one is a mirror image."""
+    size = columns.shape[-1]
+    if size <= _LEAF_SIZE:
+        return columns.mT @ columns
+    first, second = jnp.split(columns.mT, [size // 2], axis=1)
+    off = second @ first.mT
+    return jnp.block([[first @ first.mT, off.mT], [off, second @ second.mT]])
+
+
+@self_product.defjvp
+@precise
+def _self_product_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Stack, Stack]:
+    """One product where the product rule would take two."""
+    half = primals[0].mT @ tangents[0]
+    return self_product(*primals), half + half.mT
+
+
 def diagonal(matrix: Stack) -> Float[Array, "groups size"]:
     return jnp.diagonal(matrix, axis1=-2, axis2=-1)
 

@@ -44,8 +44,9 @@ MESSAGES = {
         "the noise, rescale the data, or enable float64."
     ),
     Status.NOT_CONVERGED: (
-        "The iteration did not converge. Allow more steps, raise `lam` or the noise, or start "
-        "from a better field."
+        "The iteration did not converge. Check that the kernel and `known` are finite on the "
+        "data. Allow more steps, or raise `lam` or the noise. Give `Iterative` a higher `rank`, "
+        "and start `refine` from a better field."
     ),
 }
 

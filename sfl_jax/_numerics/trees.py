@@ -21,6 +21,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_staging() -> bool:
+    """Whether operations are being compiled, as under `jit`, and not run."""
+    return is_traced(jax.lax.iota(np.int32, 1))
+
+
 def precise(fn: Callable[P, T]) -> Callable[P, T]:
     """Run `fn` with full-precision matrix products: GPUs and TPUs default to far fewer bits."""
 
@@ -35,6 +40,20 @@ def precise(fn: Callable[P, T]) -> Callable[P, T]:
 def compiled(fn: Callable[P, T]) -> Callable[P, T]:
     """`precise` and `eqx.filter_jit` together."""
     return cast(Callable[P, T], eqx.filter_jit(precise(fn)))
+
+
+def shapes_of(fn: Callable[..., T], *args: Any) -> T:
+    """`eqx.filter_eval_shape`, but traced only once for each `fn` and shapes."""
+    leaves, structure = jax.tree.flatten(args)
+    arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+    others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+    return _rebuilt_call.eval_shape(fn, structure, others, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _rebuilt_call(fn: Any, structure: Any, others: tuple[Any, ...], arrays: list[Any]) -> Any:
+    pairs = zip(arrays, others, strict=True)
+    return fn(*structure.unflatten([other if array is None else array for array, other in pairs]))
 
 
 if TYPE_CHECKING:  # Or a type checker would take it for a default value.

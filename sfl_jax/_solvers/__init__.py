@@ -4,10 +4,11 @@ from .base import AbstractPosterior, AbstractSolver, AbstractSystem, Expansion, 
 from .covariance import Covariance
 from .default import default_solver
 from .exact import Exact
+from .iterative import Iterative
 from .low_rank import LowRank
 from .noise import Noise
 from .penalty import Penalty
-from .problem import SEGMENT_ROWS, LinearProblem
+from .problem import SEGMENT_ROWS, LinearProblem, Segments
 
 __all__ = [
     "SEGMENT_ROWS",
@@ -17,10 +18,12 @@ __all__ = [
     "Covariance",
     "Exact",
     "Expansion",
+    "Iterative",
     "LinearProblem",
     "LowRank",
     "Noise",
     "Penalty",
+    "Segments",
     "Solution",
     "default_solver",
 ]

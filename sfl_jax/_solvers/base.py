@@ -1,6 +1,6 @@
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -8,8 +8,10 @@ from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Normals, Points, combine, sections
+from .._numerics.status import Status
+from .._numerics.streaming import length
 from .._numerics.trees import fixed, replace
-from .problem import LinearProblem
+from .problem import LinearProblem, Segments
 from .spectral import Eigensystem
 
 
@@ -28,10 +30,9 @@ class Expansion(eqx.Module):
 
     def __call__(self, points: Points) -> Float[Array, "points n"]:
         if self.of_features:
-            values, _, mixing = self.kernel.features(points, self.centres)
+            own = self.kernel.combined(points, self.centres, self.coefficients)
         else:
-            values, mixing = sections(self.kernel.gram(points, self.centres)), None
-        own = combine(values, self.coefficients, mixing)
+            own = combine(sections(self.kernel.gram(points, self.centres)), self.coefficients)
         return sum((part(points) for part in self.added), start=own)
 
     def map_kernels(self, fn: Callable[[AbstractKernel], AbstractKernel]) -> "Expansion":
@@ -77,16 +78,22 @@ class AbstractSystem(eqx.Module):
 
 
 class AbstractSolver(eqx.Module):
+    # What a result that is not finite means.
+    failure: ClassVar[Status] = Status.FACTORISATION_FAILED
+
     @abc.abstractmethod
     def assemble(self, problem: LinearProblem, kernel: AbstractKernel) -> AbstractSystem: ...
 
+    def assemble_segments(self, segments: Segments, kernel: AbstractKernel) -> AbstractSystem:
+        """A solver that cannot stream takes a single segment."""
+        assert length(segments.pieces) == 1
+        return self.assemble(segments.whole(), kernel)
 
-def gcv_score(problem: LinearProblem, squares: Array, freedom: Array) -> Float[Array, ""]:
-    equations = problem.count * problem.labels.shape[1]
+
+def gcv_score(equations: Array, squares: Array, freedom: Array) -> Float[Array, ""]:
     return squares / equations / (1 - freedom / equations) ** 2
 
 
-def gaussian_score(problem: LinearProblem, squares: Array, log_determinant: Array) -> Array:
+def gaussian_score(equations: Array, squares: Array, log_determinant: Array) -> Array:
     """The negative log density of the labels."""
-    equations = problem.count * problem.labels.shape[1]
     return (squares + log_determinant + equations * jnp.log(2 * jnp.pi)) / 2

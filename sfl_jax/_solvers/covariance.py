@@ -1,51 +1,18 @@
-"""The banded covariance of the labels, and whitening by it."""
+"""The banded covariance of the labels."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from .._numerics.band import Band, pad_axis
-from .._numerics.linalg import add_diagonal, diagonal, inverse_cholesky, rounding_ridge
+from .._numerics.linalg import add_diagonal, rounding_ridge
 from .._numerics.trees import replace
-
-Blocks = Float[Array, "blocks groups size size"]
-Columns = Float[Array, "groups rows columns"]
+from .whitener import Blocks, Whitener
 
 # In units of rounding, relative to each row's variance.
 _JITTER = 16
-
-
-class Whitener(eqx.Module):
-    """`L⁻¹` for a block-tridiagonal covariance `L Lᵀ`, or the identity if there are no blocks."""
-
-    own: Blocks | None
-    carried: Blocks | None
-
-    def __call__(self, columns: Columns) -> Columns:
-        if self.own is None or self.carried is None:
-            return columns
-        blocks, _, size, _ = self.own.shape
-        stacked = jnp.moveaxis(columns.reshape(len(columns), blocks, size, -1), 1, 0)
-        local = self.own @ stacked
-
-        def advance(previous: Array, block: tuple[Array, Array]) -> tuple[Array, Array]:
-            current = block[0] - block[1] @ previous
-            return current, current
-
-        _, whitened = lax.scan(advance, jnp.zeros_like(local[0]), (local, self.carried))
-        return jnp.moveaxis(whitened, 0, 1).reshape(local.shape[1], blocks * size, -1)
-
-    def transposed(self, columns: Columns) -> Columns:
-        return jax.vjp(self, columns)[1](columns)[0]
-
-    def log_determinant(self, groups: int) -> Float[Array, ""] | float:
-        """Of the covariance, when it is repeated as needed to cover `groups` groups."""
-        if self.own is None:
-            return 0.0
-        return -2 * jnp.log(diagonal(self.own)).sum() * (groups // self.own.shape[1])
 
 
 class Covariance(eqx.Module):
@@ -80,13 +47,7 @@ class Covariance(eqx.Module):
         return add_diagonal(root @ root.mT, added + jitter), pad_axis(left, 0, 1)
 
     def whitener(self) -> Whitener:
-        def factor(previous: Array, blocks: tuple[Array, Array]) -> tuple[Array, tuple]:
-            link = blocks[1] @ previous.mT
-            inverse = inverse_cholesky(blocks[0] - link @ link.mT)
-            return inverse, (inverse, inverse @ link)
-
-        own, left = self.blocks()
-        return Whitener(*lax.scan(factor, jnp.zeros_like(own[0]), (own, left))[1])
+        return Whitener.of(*self.blocks())
 
     def added_to(
         self, matrix: Float[Array, "groups size size"], scale: Array | float = 1.0

@@ -6,20 +6,13 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Normals, Points
-from .._numerics.linalg import (
-    Stack,
-    add_diagonal,
-    cholesky,
-    inverse_cholesky,
-    rounding_ridge,
-    solve_lower,
-)
-from .._numerics.trees import fixed, precise, replace, require_count
+from .._numerics.linalg import Stack, add_diagonal, cholesky, rounding_ridge, solve_lower
+from .._numerics.streaming import first, fold, length, pieces_at_once
+from .._numerics.trees import fixed, replace, require_count
 from .base import (
     AbstractPosterior,
     AbstractSolver,
@@ -29,74 +22,13 @@ from .base import (
     gaussian_score,
     gcv_score,
 )
+from .basis import Basis, NormalEquations, Rows, Weights
 from .centres import farthest_points
-from .covariance import Whitener
 from .memory import require_memory
 from .penalty import Penalty
 from .prior import column_squares, prior_variance, with_unresolved_draw
-from .problem import SEGMENT_ROWS, LinearProblem
+from .problem import SEGMENT_ROWS, LinearProblem, Segments
 from .spectral import Eigensystem, apply_filter, ridged
-
-Weights = Float[Array, "groups size shared"]
-
-# The centres' Gram matrix is singular to working precision; this many rounding ridges mend it.
-_JITTER = 4
-
-
-class WhitenedRows(NamedTuple):
-    """`labels = design @ weights + unit noise`."""
-
-    design: Float[Array, "groups rows size"]
-    labels: Float[Array, "groups rows shared"]
-    whitener: Whitener
-
-    def residuals(self, weights: Weights) -> Array:
-        return self.labels - self.design @ weights
-
-
-class Basis(eqx.Module):
-    """A kernel's features, transformed so that their weights are standard normal a priori."""
-
-    kernel: AbstractKernel
-    centres: Points
-    transform: Stack
-    coupled: bool = eqx.field(static=True)
-
-    @classmethod
-    def of(cls, kernel: AbstractKernel, centres: Points, coupled: bool) -> "Basis":
-        features = kernel.features(centres[:1], centres)
-        inner = add_diagonal(features.inner, _JITTER * rounding_ridge(features.inner))
-        return cls(kernel, centres, inverse_cholesky(inner).mT, coupled or features.is_coupled)
-
-    def design(
-        self, points: Points, operator: Callable[[Array], Array] = lambda values: values
-    ) -> Float[Array, "groups rows size"]:
-        """The basis at `points`, after a linear map along them. Coupled outputs run fastest."""
-        features = self.kernel.features(points, self.centres)
-        values = operator(features.values.swapaxes(0, 1)).swapaxes(0, 1)
-        groups, _, _, size = values.shape
-        values = (values.reshape(groups, -1, size) @ self.transform).reshape(values.shape)
-        if self.coupled:
-            values = features._replace(values=values).coupled(points.x.shape[1]).values
-        return values.reshape(len(values), -1, values.shape[-1])
-
-    def whitened(self, problem: LinearProblem) -> WhitenedRows:
-        design = self.design(problem.nodes, problem.forcing.__matmul__)
-        labels = problem.stacked_labels(len(design), self.coupled)
-        whiten = problem.whitener(self.coupled)
-        return WhitenedRows(whiten(design), whiten(labels), whiten)
-
-    def weight_count(self) -> int:
-        return jax.eval_shape(lambda: self.design(self.centres[:1])).shape[-1]
-
-    def penalised(self, penalty: Penalty) -> WhitenedRows:
-        design = penalty.design(self.expansion, 1, self.weight_count(), 1)[None, :, 0, :, 0]
-        return WhitenedRows(design, penalty.labels()[None, :, None], Whitener(None, None))
-
-    def expansion(self, weights: Weights) -> Expansion:
-        if self.coupled:
-            weights = weights.reshape(-1, self.transform.shape[-1], 1)
-        return Expansion(self.kernel, self.centres, self.transform @ weights, True)
 
 
 class LowRankPosterior(AbstractPosterior):
@@ -110,13 +42,20 @@ class LowRankPosterior(AbstractPosterior):
         return cholesky(add_diagonal(self.precision, rounding_ridge(self.precision)))
 
     def variance(self, mean: Expansion, points: Points) -> Float[Array, "points n"]:
-        design = Basis.of(mean.kernel, mean.centres, self.coupled).design(points).mT
+        basis = Basis.of(mean.kernel, mean.centres, self.coupled)
+        design, mixing = basis.design(points).mT, basis.functions(points[:1]).mixing
+
+        def squares(columns: Array) -> Array:
+            own = column_squares(columns, points)
+            if self.coupled or mixing is None:
+                return own
+            return jnp.broadcast_to(own, (len(points), mixing.shape[1])) @ mixing.T**2
+
         columns = jnp.broadcast_to(design, (len(self.precision), *design.shape[1:]))
-        variance = column_squares(solve_lower(self._factor(), columns), points)
+        variance = squares(solve_lower(self._factor(), columns))
         if mean.kernel.is_finite(points.x.shape[1], points.u.shape[1]):
             return jnp.broadcast_to(variance, points.x.shape)
-        unresolved = prior_variance(mean.kernel, points) - column_squares(design, points)
-        return variance + jnp.maximum(unresolved, 0)
+        return variance + jnp.maximum(prior_variance(mean.kernel, points) - squares(design), 0)
 
     def sample(self, mean: Expansion, normals: Normals) -> Expansion:
         basis = Basis.of(mean.kernel, mean.centres, self.coupled)
@@ -126,42 +65,68 @@ class LowRankPosterior(AbstractPosterior):
         return with_unresolved_draw(drawn, basis.transform, normals)
 
 
-class LowRankSystem(AbstractSystem):
-    problem: LinearProblem
-    basis: Basis
-    rows: WhitenedRows | None  # Kept only if they fit in one segment.
-    penalty: WhitenedRows | None  # Included in `normal` and `projected`.
-    normal: Stack
-    projected: Weights
-    noise_log_determinant: Float[Array, ""]
+class _OnSegment(NamedTuple):
+    """A method of `Rows`, as work whose results are added up or stacked."""
 
-    def __init__(self, problem: LinearProblem, basis: Basis):
-        self.problem, self.basis = problem, basis
-        self.rows = basis.whitened(problem) if len(problem.labels) <= SEGMENT_ROWS else None
-        sums = _over_segments(problem, basis, self.rows, _normal_equations, add=True)
-        penalty = problem.placed_penalty()
-        self.penalty = None if penalty is None else basis.penalised(penalty)
-        if self.penalty is not None:
-            sums = jax.tree.map(jnp.add, sums, _normal_equations(self.penalty))
-        self.normal, self.projected, self.noise_log_determinant = sums
+    method: Callable[..., Any]
+    add: bool
+
+    def __call__(self, shared: Any, piece: Any) -> tuple[Any, Any]:
+        build, basis, arguments = shared
+        result = self.method(basis.rows(build(piece)), *arguments)
+        return (result, None) if self.add else (None, result)
+
+
+def _over_rows(rows: Rows | Segments, basis: Basis, work: _OnSegment, *arguments: Any) -> Any:
+    if isinstance(rows, Rows):
+        return work.method(rows, *arguments)
+    at_once = pieces_at_once(SEGMENT_ROWS * basis.point_bytes())
+    return fold(work, (rows.build, basis, arguments), rows.pieces, at_once)[0 if work.add else 1]
+
+
+class LowRankSystem(AbstractSystem):
+    """Attributes:
+    rows: `Rows` if they fit in one segment; otherwise `Segments`, built anew in each pass.
+    sums: Over the rows and those of any `penalty`.
+    """
+
+    basis: Basis
+    rows: Any
+    penalty: Rows | None
+    sums: NormalEquations
+    count: Float[Array, ""]
+
+    @classmethod
+    def of(cls, basis: Basis, segments: Segments) -> "LowRankSystem":
+        rows = segments
+        if length(segments.pieces) == 1:
+            rows = basis.rows(segments.build(first(segments.pieces)))
+        sums = _over_rows(rows, basis, _OnSegment(Rows.normal_equations, add=True))
+        return replace(cls.of_sums(basis, sums, segments.count, segments.penalty), rows=rows)
+
+    @classmethod
+    def of_sums(
+        cls, basis: Basis, sums: NormalEquations, count: Array, penalty: Penalty | None
+    ) -> "LowRankSystem":
+        """Without the rows it gives fields, but no residuals."""
+        extra = None if penalty is None else basis.penalised(penalty)
+        if extra is not None:
+            sums = jax.tree.map(jnp.add, sums, extra.normal_equations())
+        return cls(basis, None, extra, sums, count)
+
+    @property
+    def states(self) -> int:
+        return self.basis.centres.x.shape[1]
 
     def eigensystem(self) -> Eigensystem:
-        return Eigensystem.of(self.normal / self.problem.count)
+        return Eigensystem.of(self.sums.normal / self.count)
 
     def squared_residual(self, weights: Weights) -> Float[Array, ""]:
-        """By a second pass: taken from the normal equations, it cancels on precise data."""
-
-        def squares(rows: WhitenedRows) -> Array:
-            return jnp.sum(rows.residuals(weights) ** 2)
-
-        return _over_segments(self.problem, self.basis, self.rows, squares, add=True)
+        return _over_rows(self.rows, self.basis, _OnSegment(Rows.squares, add=True), weights)
 
     def duals(self, weights: Weights) -> Float[Array, "rows n"]:
-        def solved(rows: WhitenedRows) -> Array:
-            return rows.whitener.transposed(rows.residuals(weights))
-
-        duals = _over_segments(self.problem, self.basis, self.rows, solved, add=False)
-        return duals.reshape(-1, self.problem.labels.shape[1])[: len(self.problem.labels)]
+        duals = _over_rows(self.rows, self.basis, _OnSegment(Rows.duals, add=False), weights)
+        return duals.reshape(-1, self.states)
 
     def solve(
         self,
@@ -170,8 +135,8 @@ class LowRankSystem(AbstractSystem):
         with_gcv: bool = False,
         with_duals: bool = False,
     ) -> Solution:
-        count = self.problem.count
-        matrix, rhs = self.normal / count, self.projected / count
+        count = self.count
+        matrix, rhs = self.sums.normal / count, self.sums.projected / count
         weights, freedom = apply_filter(filter, matrix, rhs, eigensystem, with_gcv)
         gcv = posterior = None
         if with_gcv and freedom is not None:
@@ -180,7 +145,8 @@ class LowRankSystem(AbstractSystem):
                 freedom -= (
                     jnp.vdot(columns, apply_filter(filter, matrix, columns, eigensystem)[0]) / count
                 )
-            gcv = gcv_score(self.problem, self.squared_residual(weights), freedom * rhs.shape[2])
+            squares = self.squared_residual(weights)
+            gcv = gcv_score(count * self.states, squares, freedom * rhs.shape[2])
         if isinstance(filter, Tikhonov):
             precision = ridged(matrix, filter.lam)[0].matrix / filter.lam
             posterior = LowRankPosterior(precision, self.basis.coupled)
@@ -188,59 +154,28 @@ class LowRankSystem(AbstractSystem):
         return Solution(self.basis.expansion(weights), posterior, gcv, duals)
 
     def neg_log_evidence(self) -> Float[Array, ""]:
-        system, _ = ridged(self.normal, 1.0)
-        weights = system.solve(self.projected)
+        return self.scored_posterior()[0]
+
+    def scored_posterior(self) -> tuple[Float[Array, ""], Solution]:
+        """The negative log evidence and the posterior mean, from one factorisation."""
+        normal, projected, noise_log_determinant = self.sums
+        system, _ = ridged(normal, 1.0)
+        weights = system.solve(projected)
         squares = self.squared_residual(weights) + jnp.sum(weights**2)
-        log_determinant = system.log_determinant() + self.noise_log_determinant
+        log_determinant = system.log_determinant() + noise_log_determinant
         if self.penalty is not None:  # The evidence of the labels, given the penalty's rows.
-            normal, projected, _ = _normal_equations(self.penalty)
+            normal, projected, _ = self.penalty.normal_equations()
             alone, _ = ridged(normal, 1.0)
             nearest = alone.solve(projected)
-            squares += jnp.sum(self.penalty.residuals(weights) ** 2)
-            squares -= jnp.sum(self.penalty.residuals(nearest) ** 2) + jnp.sum(nearest**2)
+            squares += self.penalty.squares(weights)
+            squares -= self.penalty.squares(nearest) + jnp.sum(nearest**2)
             log_determinant -= alone.log_determinant()
-        return gaussian_score(self.problem, squares, weights.shape[2] * log_determinant)
-
-
-def _normal_equations(rows: WhitenedRows) -> tuple[Stack, Weights, Array]:
-    design, labels, whitener = rows
-    log_determinant = jnp.asarray(whitener.log_determinant(len(design)), design.dtype)
-    return _self_product(design), design.mT @ labels, log_determinant
-
-
-@jax.custom_jvp
-def _self_product(design: Array) -> Stack:
-    return design.mT @ design
-
-
-@_self_product.defjvp
-@precise
-def _self_product_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Stack, Stack]:
-    """One product where the product rule would take two."""
-    half = primals[0].mT @ tangents[0]
-    return _self_product(*primals), half + half.mT
-
-
-def _over_segments(
-    problem: LinearProblem,
-    basis: Basis,
-    kept: WhitenedRows | None,
-    fn: Callable[[WhitenedRows], Any],
-    add: bool,
-) -> Any:
-    """Add up or stack `fn` of each segment. Gradients recompute the rows and store none."""
-    if kept is not None:
-        return fn(kept)
-    segments = problem.split(SEGMENT_ROWS)
-    on_segment = jax.checkpoint(lambda segment: fn(basis.whitened(segment)), prevent_cse=False)
-    if not add:
-        return lax.map(on_segment, segments)
-    shapes = jax.eval_shape(on_segment, jax.tree.map(lambda x: x[0], segments))
-    return lax.scan(
-        lambda total, segment: (jax.tree.map(jnp.add, total, on_segment(segment)), None),
-        jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
-        segments,
-    )[0]
+        equations = self.count * self.states
+        posterior = LowRankPosterior(system.matrix, self.basis.coupled)
+        return (
+            gaussian_score(equations, squares, weights.shape[2] * log_determinant),
+            Solution(self.basis.expansion(weights), posterior, None),
+        )
 
 
 class LowRank(AbstractSolver):
@@ -259,16 +194,33 @@ class LowRank(AbstractSolver):
     def __check_init__(self):
         require_count(self.rank, "rank")
 
+    def with_centres(self, nodes: Points, used: Array) -> "LowRank":
+        if self.centres is not None:
+            return self
+        return replace(self, centres=farthest_points(nodes, used, self.rank))
+
     def assemble(self, problem: LinearProblem, kernel: AbstractKernel) -> LowRankSystem:
-        centres = self.centres
-        if centres is None:
-            centres = farthest_points(problem.nodes, problem.used, self.rank)
-        features = eqx.filter_eval_shape(type(kernel).features, kernel, centres, centres)
-        groups, _, coupled, size = features.values.shape
-        if coupled == 1 and (problem.is_coupled or features.is_coupled):
-            groups, size = (
-                1,
-                size * (problem.labels if features.mixing is None else features.mixing).shape[1],
-            )
-        require_memory(problem, groups, size, "Use `solver=sfl.LowRank(rank)` with a lower rank.")
-        return LowRankSystem(problem, Basis.of(kernel, centres, problem.is_coupled))
+        placed = self.with_centres(problem.nodes, problem.used)
+        return placed.assemble_segments(Segments.of(problem), kernel)
+
+    def assemble_segments(self, segments: Segments, kernel: AbstractKernel) -> LowRankSystem:
+        assert self.centres is not None
+        outline = segments.outline()
+        coupled = outline.is_coupled or segments.placed is not None
+        coupled |= kernel.feature_shapes(self.centres).is_coupled
+        return LowRankSystem.of(checked_basis(outline, kernel, self.centres, coupled), segments)
+
+
+def checked_basis(
+    problem: LinearProblem, kernel: AbstractKernel, centres: Points, coupled: bool
+) -> Basis:
+    """A basis for rows like these, unless they could not fit in memory."""
+    features = kernel.feature_shapes(centres)
+    (groups, _, outputs, size), (rows, states) = features.values.shape, problem.labels.shape
+    if coupled and outputs == 1:
+        groups, size = 1, size * (states if features.mixing is None else features.mixing.shape[1])
+    # The design, and for coupled noise the blocks of its covariance and their factors.
+    width = size + 2 * problem.forcing.block * states if coupled else size
+    beside = groups * rows * (states if coupled else 1) * width
+    require_memory(problem, groups, size, "Use a lower rank, or fewer states.", beside)
+    return Basis.of(kernel, centres, coupled)

@@ -103,9 +103,13 @@ class Penalty(eqx.Module):
         check_channels(points, nodes.x.shape[1], nodes.u.shape[1])
         return as_dtype(replace(self, points=points), nodes.x.dtype)
 
+    def summed_over(self, rows: Array) -> "Penalty":
+        """Weighted against the sum over this many rows, rather than their mean."""
+        return replace(self, log_weight=self.log_weight + jnp.log(rows))
+
     def check_linear(self, nodes: Points) -> None:
         """Only the operator's slope at zero is used, so a nonlinear one would pass unnoticed."""
-        bend = _bend(self, nodes)
+        bend = _bend(self, nodes[:: len(nodes) // 4096 + 1])
         if not is_traced(bend) and not bend < 1e-3:
             raise ValueError(
                 "The penalty's `operator` must be finite, and linear in `f` apart from a constant. "

@@ -18,9 +18,14 @@ def prior_variance(kernel: AbstractKernel, points: Points) -> Float[Array, "poin
     return jnp.broadcast_to(variance, points.x.shape)
 
 
-def column_squares(columns: Array, points: Points) -> Float[Array, "points #n"]:
-    """The squared norms of columns that stand for each point, or each point's coupled outputs."""
-    squares = jnp.sum(columns**2, axis=1)
+def column_squares(
+    columns: Array, points: Points, weighted: Array | None = None
+) -> Float[Array, "points #n"]:
+    """The squared norms of columns that stand for each point, or each point's coupled outputs.
+
+    `weighted` is their product with the matrix that defines the norm.
+    """
+    squares = jnp.sum(columns * (columns if weighted is None else weighted), axis=1)
     return squares.T.reshape(len(points), -1)
 
 

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -8,10 +9,12 @@ from jaxtyping import Array, Bool, Float
 
 from .._kernels import Points
 from .._numerics.band import Band, block_rows, pad_axis
-from .._numerics.trees import replace
+from .._numerics.streaming import first
+from .._numerics.trees import replace, shapes_of
 from .._windows import Windows
-from .covariance import Covariance, Whitener
+from .covariance import Covariance
 from .penalty import Penalty
+from .whitener import AnyWhitener, Unweighted
 
 # Streaming solvers take this many rows at a time, and whiten each such segment on its own.
 SEGMENT_ROWS = 4096
@@ -68,17 +71,17 @@ class LinearProblem(eqx.Module):
         return self.valid.sum().astype(self.labels.dtype)
 
     @property
+    def equations(self) -> Float[Array, ""]:
+        return self.count * self.labels.shape[1]
+
+    @property
     def is_coupled(self) -> bool:
         """Whether the noise or a penalty ties the outputs together."""
         by_noise = self.covariance is not None and self.covariance.variance.shape[2] > 1
         return by_noise or self.penalty is not None
 
     def placed_penalty(self) -> Penalty | None:
-        """With its points, and weighted against the sum over the rows rather than their mean."""
-        if self.penalty is None:
-            return None
-        penalty = self.penalty.placed(self.nodes, self.used)
-        return replace(penalty, log_weight=penalty.log_weight + jnp.log(self.count))
+        return self.penalty and self.penalty.placed(self.nodes, self.used).summed_over(self.count)
 
     def padded(self, multiple: int) -> "LinearProblem":
         extra = -len(self.labels) % multiple
@@ -119,9 +122,9 @@ class LinearProblem(eqx.Module):
             return self.covariance.coupled(self.labels.shape[1])
         return self.covariance
 
-    def whitener(self, coupled: bool) -> Whitener:
+    def whitener(self, coupled: bool) -> AnyWhitener:
         noise = self.noise(coupled)
-        return Whitener(None, None) if noise is None else noise.whitener()
+        return Unweighted() if noise is None else noise.whitener()
 
     def stacked_labels(self, groups: int, coupled: bool) -> Float[Array, "groups size shared"]:
         """The labels as right-hand sides: one long one, one per group, or several for one group."""
@@ -130,3 +133,44 @@ class LinearProblem(eqx.Module):
         if self.covariance is not None:
             groups = max(groups, self.covariance.variance.shape[1])
         return self.labels[None] if groups == 1 else self.labels.T[:, :, None]
+
+
+class Segments(eqx.Module):
+    """A problem in independent parts, each of which exists only while it is worked on.
+
+    Attributes:
+        build: Makes a part, without a penalty, from one of the `pieces`.
+        pieces: A stack of arrays, or a `HostStack`.
+        count: The valid rows of all parts.
+        placed: Any penalty, with its points.
+    """
+
+    build: Callable[[Any], LinearProblem]
+    pieces: Any
+    count: Float[Array, ""]
+    placed: Penalty | None = None
+
+    @classmethod
+    def of(cls, problem: LinearProblem) -> "Segments":
+        placed = problem.penalty and problem.penalty.placed(problem.nodes, problem.used)
+        if len(problem.labels) > SEGMENT_ROWS:
+            pieces = problem.split(SEGMENT_ROWS)
+        else:
+            pieces = jax.tree.map(lambda x: x[None], replace(problem, penalty=None))
+        return cls(eqx.nn.Identity(), pieces, problem.count, placed)
+
+    @property
+    def penalty(self) -> Penalty | None:
+        return self.placed and self.placed.summed_over(self.count)
+
+    def outline(self) -> LinearProblem:
+        """The shapes of a part."""
+        return shapes_of(_built, self.build, first(self.pieces))
+
+    def whole(self) -> LinearProblem:
+        """The only part, with the penalty."""
+        return replace(self.build(first(self.pieces)), penalty=self.placed)
+
+
+def _built(build: Callable[[Any], LinearProblem], piece: Any) -> LinearProblem:
+    return build(piece)

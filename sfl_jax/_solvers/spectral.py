@@ -1,5 +1,6 @@
 """A filter applied to a symmetric matrix."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +38,15 @@ def ridged(matrix: Stack, lam: Any) -> tuple[PositiveDefinite, Float[Array, "gro
     return PositiveDefinite.factorise(add_diagonal(matrix, ridge)), ridge
 
 
+def repeated_ridge(
+    inverse: Callable[[Columns], Columns], ridge: Array, rhs: Columns, count: int
+) -> Columns:
+    """Ridge regression on its own residual. `inverse` is that of the matrix plus the ridge."""
+    if count == 1:
+        return inverse(rhs)
+    return lax.fori_loop(0, count, lambda _, c: inverse(rhs + ridge * c), jnp.zeros_like(rhs))
+
+
 def apply_filter(
     filter: AbstractFilter,
     matrix: Stack,
@@ -51,11 +61,7 @@ def apply_filter(
     if eigensystem is not None or not filter.ridge_solves:
         return _by_eigensystem(filter, matrix, rhs, eigensystem or Eigensystem.of(matrix))
     system, ridge = ridged(matrix, filter.strength())
-    solution = system.solve(rhs)
-    if filter.ridge_solves > 1:
-        solution = lax.fori_loop(
-            1, filter.ridge_solves, lambda _, c: system.solve(rhs + ridge[..., None] * c), solution
-        )
+    solution = repeated_ridge(system.solve, ridge[..., None], rhs, filter.ridge_solves)
     if not with_freedom:
         return solution, None
     left_over = jnp.linalg.matrix_power(system.inverse() * ridge[:, None], filter.ridge_solves)
@@ -79,7 +85,7 @@ def _by_eigensystem_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> 
     d_filter, d_rhs = jax.tree.map(
         lambda t: jnp.zeros(t.shape, t.dtype) if is_zero(t) else t, (tangents[0], tangents[2])
     )
-    values = _first_order_only(values, matrix)
+    values = first_order_only(values, matrix)
     bound = values.max()
     coordinates = vectors.mT @ rhs
     mixed, d_values, d_bound = 0.0, jnp.zeros_like(values), jnp.zeros_like(bound)
@@ -111,11 +117,11 @@ def _divided_differences(filter: AbstractFilter, values: Array, bound: Array) ->
 
 
 @jax.custom_jvp
-def _first_order_only(values: Array, matrix: Stack) -> Array:
+def first_order_only(values: Array, matrix: Stack) -> Array:
     return values
 
 
-@_first_order_only.defjvp
+@first_order_only.defjvp
 def _refuse_second_order(primals: Any, tangents: Any) -> Any:
     raise NotImplementedError(
         "Second derivatives through an eigendecomposition are wrong at repeated eigenvalues, so "

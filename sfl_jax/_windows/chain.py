@@ -1,7 +1,10 @@
 """All trajectories laid end to end."""
 
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -18,16 +21,20 @@ class Chain(eqx.Module):
 
 
 def flatten(data: Trajectories, keep: Int[Array, " samples"], count: Array | int) -> Chain:
-    """The samples at the first `count` flat positions in `keep`, linked within each trajectory."""
+    """The samples at the first `count` flat positions in `keep`, linked within each trajectory.
+
+    Data on the host stays there.
+    """
+    xp: Any = np if all(isinstance(x, np.ndarray) for x in (keep, data.elapsed)) else jnp
     elapsed, rounding = data.elapsed.ravel()[keep], data.rounding.ravel()[keep]
-    steps = jnp.roll(elapsed, -1) - elapsed
+    steps = xp.roll(elapsed, -1) - elapsed
     if steps.dtype == jnp.float32:
-        steps = steps + (jnp.roll(rounding, -1) - rounding)
+        steps = steps + (xp.roll(rounding, -1) - rounding)
     run = keep // data.elapsed.shape[1]
-    linked = (jnp.roll(run, -1) == run) & (jnp.arange(len(keep)) + 1 < count)
+    linked = (xp.roll(run, -1) == run) & (xp.arange(len(keep)) + 1 < count)
     xs = data.xs.reshape(data.elapsed.size, -1)[keep]
     us = xs[:, :0] if data.us is None else data.us.reshape(data.elapsed.size, -1)[keep]
-    return Chain(xs, us, jnp.where(linked, steps, 1).astype(xs.dtype), linked)
+    return Chain(xs, us, xp.where(linked, steps, 1).astype(xs.dtype), linked)
 
 
 def run_bounds(joined: Bool[Array, " samples"]) -> tuple[Array, Array]:

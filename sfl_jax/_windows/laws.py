@@ -12,7 +12,8 @@ from .._data import Trajectories
 from .._kernels import Points
 from .._numerics.trees import as_module, compiled, floating, require_count
 from .._stencils import AdamsBashforth
-from .windows import Windows, make_windows
+from .make import make_windows
+from .windows import Windows
 
 # A query is tested against the balls of this many times `neighbours` nearest samples.
 _BALLS_PER_NEIGHBOUR = 4

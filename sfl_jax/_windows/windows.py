@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._data import InputMode, Trajectories
+from .._data import InputMode
 from .._kernels import Points
-from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
-from .._numerics.trees import as_module, compiled, is_traced, replace
-from .._stencils import AbstractStencil, CentredAdams
-from .chain import Chain, flatten, run_bounds
+from .._numerics.status import Status, failure_unless
+from .._numerics.trees import as_module, compiled, replace
+from .._stencils import AbstractStencil
+from .chain import Chain, run_bounds
 
 # A window may amplify errors this many times more than one on a uniform grid.
 _LARGEST_GAIN = 10.0
@@ -58,6 +58,11 @@ class Windows(eqx.Module):
         return self.status == 0
 
     @property
+    def on_host(self) -> bool:
+        """Whether the arrays are NumPy's. `LowRank` then moves only a part at a time."""
+        return isinstance(self.labels, np.ndarray)
+
+    @property
     def nodes_per_sample(self) -> int:
         return 2 if self.input_mode == "held" else 1
 
@@ -75,6 +80,11 @@ class Windows(eqx.Module):
     @property
     def used(self) -> Bool[Array, " nodes"]:
         """Which nodes belong to a valid row."""
+        if self.on_host:
+            used = np.zeros(len(self.nodes), bool)
+            for column in self.index.T:
+                used[column[self.valid]] = True
+            return cast(Array, used)
         return jnp.zeros(len(self.nodes), bool).at[self.index].max(self.valid[:, None])
 
     def label_map(self, xs: Float[Array, "samples ..."]) -> Float[Array, "rows ..."]:
@@ -89,56 +99,6 @@ class Windows(eqx.Module):
 
 def _weighted_rows(weights: Array, gathered: Array) -> Array:
     return jnp.sum(weights.reshape(weights.shape + (1,) * (gathered.ndim - 2)) * gathered, axis=1)
-
-
-def make_windows(
-    data: Trajectories, stencil: AbstractStencil | None = None, *, fallback: bool = True
-) -> Windows:
-    """Lay a stencil over trajectories.
-
-    No window crosses from one trajectory to the next, or over an incomplete sample, a repeated
-    time or a switch of a held input.
-
-    Args:
-        data: The trajectories.
-        stencil: `CentredAdams(4)` by default.
-        fallback: Use the trapezoid where a stretch is too short for the stencil, or its step
-            ratios are extreme. If false, those intervals are dropped and the order never falls.
-    """
-    if not isinstance(data, Trajectories):
-        raise TypeError(f"Expected `sfl.Trajectories(ts, xs)`, got {type(data).__name__}.")
-    stencil = CentredAdams(4) if stencil is None else stencil
-    needed = 2 if fallback else stencil.nodes
-    if data.present.shape[1] < needed:
-        raise ValueError(
-            f"Too few samples: a window needs {needed}, but the longest trajectory has "
-            f"{data.present.shape[1]}. Supply longer trajectories, or use a shorter stencil."
-        )
-    traced = is_traced(data.present)
-    keep = np.arange(data.present.size) if traced else np.flatnonzero(np.asarray(data.present))
-    windows = _make_windows(data, keep if keep.size else np.arange(2), stencil, fallback)
-    raise_on_failure(windows.status)
-    return windows
-
-
-@compiled
-def _make_windows(
-    data: Trajectories, keep: Any, stencil: AbstractStencil, fallback: bool
-) -> Windows:
-    chain = flatten(data, keep, len(keep))
-    complete = jnp.isfinite(chain.xs).all(axis=1)
-    adjacent = jnp.roll(keep, -1) == keep + 1
-    linked = chain.linked & adjacent & complete & jnp.roll(complete, -1) & (chain.steps > 0)
-    # Unused nodes repeat a real one, so that kernels and known terms stay finite on them.
-    source = jnp.where(complete, jnp.arange(len(keep)), jnp.argmax(complete))
-    chain = Chain(chain.xs[source], chain.us[source], chain.steps, linked)
-    windows = windows_on(chain, stencil, data.input_mode, fallback)
-    return replace(
-        windows,
-        status=first_failure(data.status, windows.status),
-        state_names=data.state_names,
-        input_names=data.input_names,
-    )
 
 
 def windows_on(

@@ -232,7 +232,8 @@ def test_progress_is_silent_unless_watched_or_asked_for(capsys):
     "options, cause",
     [
         ({"order": 0}, "`order` must be"),
-        ({"hidden": 40}, "up to 24 states"),
+        ({"hidden": 99}, "up to 100 states"),
+        ({"hidden": 40, "solver": sfl.Exact()}, "other than `LowRank`.*up to 24 states"),
         ({"learn": [2]}, "`learn` must list"),
         ({"conserve": [[1, 1, 1]]}, "2 finite weights"),
         ({"conserve": np.eye(2)}, "nothing to learn"),

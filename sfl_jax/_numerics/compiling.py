@@ -1,4 +1,4 @@
-"""Compiler settings for the programs of `fit`, whose first call is mostly compilation."""
+"""Compiler settings for programs that the host drives, whose first call is mostly compilation."""
 
 import functools
 from collections.abc import Callable
@@ -7,26 +7,30 @@ from typing import Any, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 
-from .._numerics.trees import precise
+from .trees import compiled, precise
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 
 def cpu_options(optimise: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {} if optimise else {"xla_backend_optimization_level": 0}
+    # Higher levels compile half as fast again, and these programs run no faster.
+    options: dict[str, Any] = {"xla_backend_optimization_level": int(optimise)}
     if jax.__version_info__ < (0, 11):  # Its older emitters compile faster and run as fast.
         options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 
 def _program(fn: Callable[P, T], optimise: bool) -> Callable[P, T]:
-    @functools.cache  # On first use, because importing must not start a backend.
-    def jitted() -> Any:
-        options = cpu_options(optimise) if jax.default_backend() == "cpu" else None
-        return eqx.filter_jit(precise(fn), compiler_options=options)  # pyright: ignore
+    # Both are made now and one is picked at each call, because importing must not start a backend.
+    on_cpu = eqx.filter_jit(precise(fn), compiler_options=cpu_options(optimise))  # pyright: ignore
+    elsewhere = compiled(fn)
 
-    return functools.wraps(fn)(lambda *args, **kwargs: jitted()(*args, **kwargs))  # pyright: ignore
+    @functools.wraps(fn)
+    def program(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (on_cpu if jax.default_backend() == "cpu" else elsewhere)(*args, **kwargs)
+
+    return program
 
 
 def hot_program(fn: Callable[P, T]) -> Callable[P, T]:
