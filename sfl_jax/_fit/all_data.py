@@ -23,6 +23,7 @@ from .._solvers.low_rank import LowRankSystem
 from .._stencils import AbstractStencil
 from .candidate import LEAST_OUTLIER, OUTLIER_DEVIATIONS, Candidate, pick_centres
 from .layout import lay_out, segment_bounds, segment_samples, usual_parts
+from .marginal import tilt_at, weight_slope
 from .parts import Part
 from .prior import Prior
 from .recording import Recording
@@ -46,6 +47,7 @@ class _Pass(NamedTuple):
     """Attributes:
     limit: The largest miss that is not an outlier.
     is_first: Then the states are still rough guesses, so they only move.
+    averages: Whether to average over the states; see `marginal`.
     """
 
     estimate: Estimate
@@ -54,6 +56,7 @@ class _Pass(NamedTuple):
     input_mode: Any
     limit: np.ndarray
     is_first: np.ndarray
+    averages: bool
 
 
 def _on_segment(shared: _Pass, piece: Any) -> tuple[Any, Any]:
@@ -66,11 +69,17 @@ def _on_segment(shared: _Pass, piece: Any) -> tuple[Any, Any]:
     distrust = jnp.where(shared.is_first, suspected, distrust)
     estimate = replace(shared.estimate, states=states, distrust=distrust)
     slopes, slack = estimate.slopes_and_slack(windows)
-    local, _ = replace(estimate, slopes=slopes, slack=slack).linearised(grid, windows)
+    estimate = replace(estimate, slopes=slopes, slack=slack)
+    local, _ = estimate.linearised(grid, windows)
     whiten = local.problem.whitener(shared.basis.coupled)
 
     def equations() -> NormalEquations:
-        return replace(shared.basis.rows(local.problem), whiten=whiten).normal_equations()
+        sums = replace(shared.basis.rows(local.problem), whiten=whiten).normal_equations()
+        if not shared.averages:
+            return sums
+        tilt = tilt_at(estimate, grid, windows, whiten)
+        slope = weight_slope(shared.basis, local.windows.nodes, tilt)
+        return sums._replace(projected=sums.projected - slope)
 
     nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(equations))
     sums = lax.cond(shared.is_first, lambda: nothing, equations)
@@ -94,7 +103,8 @@ class AllData:
         self.bounds = segment_bounds(recording, self.stencil)
         shape = (len(self.bounds) - 1, SEGMENT_ROWS, len(recording.spread))
         self.states = self.distrust = np.broadcast_to(0.0, shape)
-        self.noise_share = float(agreed(np.asarray(tuned.noise_share), mesh))
+        share, averages = agreed(np.array([tuned.noise_share, tuned.tilt is not None]), mesh)
+        self.noise_share, self.averages = float(share), bool(averages)
         self.tally: Any = None
         some = np.random.default_rng(0).integers(len(recording.guess), size=SEGMENT_ROWS)
         self.typical = Points(recording.guess[some], recording.samples.us[some]), some >= 0
@@ -150,7 +160,8 @@ class AllData:
         basis = jax.device_get(_basis(replace(estimate, expansion=None), current.part))
         limit = max(OUTLIER_DEVIATIONS * self.noise_share, LEAST_OUTLIER) * estimate.spread
         is_first = np.asarray(self.tally is None)
-        shared = _Pass(estimate, basis, self.stencil, self.recording.input_mode, limit, is_first)
+        mode = self.recording.input_mode
+        shared = _Pass(estimate, basis, self.stencil, mode, limit, is_first, self.averages)
         pieces = HostStack(len(self.states), self._take)
         at_once = pieces_at_once(SEGMENT_ROWS * basis.point_bytes())
         with jax.set_mesh(self.mesh):

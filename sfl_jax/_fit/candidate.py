@@ -16,6 +16,7 @@ from .._numerics.trees import replace
 from .._solvers import Expansion
 from .._solvers.centres import farthest_points
 from .layout import Layout, adapted_layout
+from .marginal import implicit_part, tilted_step
 from .optimise import Trial, minimise
 from .parts import Part
 from .step import Estimate, Hyperparameters, Scored, linearise, scored_step
@@ -24,6 +25,8 @@ from .tuning import Space, flat, noise_floor, noise_shares
 OUTLIER_DEVIATIONS = 4.5
 # Smaller misses than this share of the spread are the model's own, however clean the data.
 LEAST_OUTLIER = 0.01
+# The tilt follows its latest value by this share, because whole steps overshoot.
+_TILT_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,9 @@ class Candidate:
     """Attributes:
     part: The part of the kernel that is on.
     scored: The last step, which produced `estimate.expansion`.
-    cost: The negative log prior of its hyperparameters and selected terms.
-    terms_cost: Twice the part of that which is due to the terms.
+    cost: The negative log prior of its hyperparameters.
+    terms_cost: That of its selected terms.
+    tilt: That of the last step, if steps average over the states; see `marginal`.
     tick: Called after each compiled step, for the progress bar.
     """
 
@@ -44,11 +48,12 @@ class Candidate:
     scored: Any = None
     cost: float = 0.0
     terms_cost: float = 0.0
+    tilt: Any = None
 
     @cached_property
     def score(self) -> float:
         """The negative log posterior odds, comparable between candidates on one layout."""
-        value = float(self.scored.neg_log_evidence) + self.cost
+        value = float(self.scored.neg_log_evidence) + self.cost + self.terms_cost
         return value - self._log_volume() if np.isfinite(value) else np.inf
 
     def _log_volume(self) -> float:
@@ -59,8 +64,7 @@ class Candidate:
         windows, slopes = jax.device_get((self.layout.windows, self.estimate.slopes))
         if self.estimate.units is not None:  # Each state's equations count on their own.
             slopes = np.diagonal(slopes, axis1=1, axis2=2)[..., None, None]
-        ahead = windows.b * (windows.samples > np.arange(len(windows.b))[:, None])
-        change = np.einsum("iw,iw...->i...", windows.steps[:, None] * ahead, slopes[windows.index])
+        change = implicit_part(windows, slopes)
         return float(np.linalg.slogdet(np.eye(change.shape[-1]) - change)[1].sum())
 
     @cached_property
@@ -107,6 +111,27 @@ class Candidate:
         )
         return replace(self, estimate=estimate)
 
+    def averaging(self) -> "Candidate":
+        """From here on, its steps average over the states."""
+        if self.estimate.units is not None:
+            return self
+        return replace(self, tilt=np.zeros(self.estimate.slopes.shape))
+
+    def corrected(self, scored: Scored) -> tuple["Candidate", Scored]:
+        if self.tilt is None or not np.isfinite(scored.neg_log_evidence):
+            return self, scored
+        layout, posterior = self.layout, scored.posterior
+        if self.part is not Part.WHOLE:
+            posterior = self.part.posterior_in_whole(posterior, scored.expansion)
+        estimate = replace(self.estimate, expansion=scored.expansion)
+        place = estimate, layout.grid, layout.windows, scored.whitener
+        expansion, states, cost, tilt = tilted_step(
+            *place, posterior.precision, self.tilt, np.asarray(_TILT_SHARE)
+        )
+        value = float(scored.neg_log_evidence) + float(cost)
+        scored = scored._replace(neg_log_evidence=value, expansion=expansion, states=states)
+        return replace(self, tilt=tilt), scored
+
     def moved(self, scored: Scored, share: float) -> "Candidate":
         """Take the new field, and `share` of the way to the new states."""
         states = np.asarray(self.estimate.states)
@@ -121,7 +146,7 @@ class Candidate:
         current, share, previous = self, 0.6, None
         last_value = np.inf if self.scored is None else float(self.scored.neg_log_evidence)
         for _ in range(steps):
-            scored = current.evaluate()
+            current, scored = current.corrected(current.evaluate())
             value = float(scored.neg_log_evidence)
             if not np.isfinite(value):
                 return replace(current, scored=scored) if previous is None else current
@@ -164,7 +189,9 @@ class Candidate:
         if not np.isfinite(best.value):
             return replace(self, scored=best.extra.scored)
         tuned = best.extra
-        return tuned.moved(tuned.scored if self.estimate.units is None else tuned.evaluate(), 0.6)
+        scored = tuned.scored if self.estimate.units is None else tuned.evaluate()
+        tuned, scored = tuned.corrected(scored)
+        return tuned.moved(scored, 0.6)
 
     def screened(self) -> "Candidate":
         """Distrust measurements that the rest of the data contradicts, and forgive the others."""
@@ -201,7 +228,8 @@ class Candidate:
             self.sample_distrust if sample_distrust is None else sample_distrust
         )
         moved = replace(self, layout=layout).changed(distrust=distrust)
-        return moved.at(np.asarray(layout.grid.chain.xs), self.estimate.expansion)
+        moved = moved.at(np.asarray(layout.grid.chain.xs), self.estimate.expansion)
+        return moved if self.tilt is None else moved.averaging()
 
     def regridded(self, most_nodes: int | None) -> "Candidate":
         """With the nodes placed anew, unless there is no budget for that."""
@@ -212,9 +240,9 @@ class Candidate:
         layout = adapted_layout(self.layout, states, slopes, tolerance, most_nodes)
         return self if layout is self.layout else self.on(layout)
 
-    def recentred(self) -> "Candidate":
+    def recentred(self, rank: int | None = None) -> "Candidate":
         nodes, used = self.layout.nodes(self.estimate.states)
-        rank = len(self.estimate.centres)
+        rank = rank or len(self.estimate.centres)
         return self.changed(centres=pick_centres(nodes, used, rank, self.hyper.kernel))
 
 

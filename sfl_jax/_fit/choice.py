@@ -53,7 +53,7 @@ def best_candidate(
         finer = with_finer_nodes(sparse, prior, most_nodes)
     else:
         announce("Refining")
-        smooth = polished(smooth, most_nodes)
+        smooth = polished(smooth.averaging(), most_nodes)
         candidates = {"first pass": first.on(smooth.layout), "smooth": smooth}
         if sparse is not None and np.isfinite(smooth.score):
             announce("Selecting terms")
@@ -69,13 +69,17 @@ def best_candidate(
     name = _winner(candidates, errors, prior)
     enough = start.layout.recording.samples.linked.sum() >= _LEAST_SAMPLES_TO_SPLIT
     poor = _fits_poorly(smooth, errors[name])
-    # The first pass can only win here by memorising the data, unless refinement failed.
-    if not (enough and "smooth" in candidates and (poor or name == "first pass")):
+    # A model that wins against the evidence may have done so by memorising the data.
+    scores = [one.score for other, one in candidates.items() if other != "first pass"]
+    lead = candidates[name].score - min(scores, default=np.inf)
+    if not (
+        enough and "smooth" in candidates and (poor or name == "first pass" or lead > _CLEAR_LEAD)
+    ):
         return Choice(name, candidates, errors, pieces.horizon, False)
 
     split = Split.of(smooth)
     errors = {name: split.error(one, refine=one is not first) for name, one in candidates.items()}
-    if prior.is_default:
+    if prior.is_default and (poor or name == "first pass"):
         candidates["contracting"], errors["contracting"] = contracting_candidate(
             smooth, prior, split
         )
@@ -91,7 +95,8 @@ def _is_decisive(sparse: Candidate, rough: Candidate, prior: Prior) -> bool:
     few = sparse.freedom < min(_FEW_TERMS * len(prior.amplitude), rough.freedom / 2)
     absolute, process, relative = noise_shares(sparse.hyper.noise, sparse.layout.recording)
     unexplained = np.maximum(_NEGLIGIBLE_PROCESS * np.hypot(absolute, relative), _TRUNCATION)
-    return few and bool(np.all(process < unexplained))
+    # Equations that are not coupled put part of the other states' noise down to the process.
+    return few and (prior.units is not None or bool(np.all(process < unexplained)))
 
 
 def _winner(candidates: dict[str, Candidate], errors: dict[str, float], prior: Prior) -> str:

@@ -21,10 +21,10 @@ from .tuning import noise_from_shares
 from .validation import Pieces, make_pieces, rollout_error
 
 # Per time scale of the data, and in spreads.
-_PULLS = (0.5, 1.0, 2.0)
+_PULLS = (1.0, 2.0, 4.0)
 _LENGTHSCALES = (1.0, 1.5, 2.2)
 _MEASUREMENT_NOISE = 0.1
-_PROCESS_NOISE = 0.3
+_PROCESS_NOISE = 0.15
 _REFIT_STEPS = 3
 
 
@@ -62,8 +62,10 @@ class Split(NamedTuple):
         )
         current = replace(candidate, layout=layout).changed(distrust=0 * states)
         current = current.at(states, unlearned, loosen=False).recentred()
+        current = current if current.tilt is None else current.averaging()
         for _ in range(_REFIT_STEPS if refine else 1):
-            current = current.moved(current.evaluate(), 0.5)
+            current, scored = current.corrected(current.evaluate())
+            current = current.moved(scored, 0.5)
         starts = self.validation.grid.chain.xs
         return rollout_error(replace(current, layout=self.validation), self.pieces, starts)
 

@@ -22,9 +22,6 @@ from .shapes import without_slope_columns
 from .step import solved_as_given
 from .tuning import noise_shares, noise_units
 
-# All the data supports more detail than the part that was used for tuning.
-_RANK_GROWTH = 2
-
 
 def finished_model(
     choice: Choice,
@@ -87,7 +84,7 @@ def _solved(
 
     if best.layout.recording is not recording:
         all_data = AllData(best, recording, mesh)
-        streaming = solver if isinstance(solver, LowRank) else LowRank(_RANK_GROWTH * prior.rank)
+        streaming = solver if isinstance(solver, LowRank) else LowRank(prior.rank)
         best = all_data.refined(best, prior, streaming)
         if isinstance(solver, LowRank | None):
             best = best if filter is None else all_data.solved(without_slopes(best), filter)

@@ -20,6 +20,7 @@ from .._stencils import AbstractStencil
 from .all_data import agreed
 from .choice import best_candidate
 from .finish import finished_model
+from .growth import final_rank, with_rank
 from .layout import default_stencil, first_layout, tuning_size
 from .prior import make_prior
 from .progress import progress_bar
@@ -126,9 +127,19 @@ def fit(
         most_nodes = most_nodes if layout.recording is recording and coupled else None
         choice = best_candidate(start, prior, most_nodes, bar.set_description_str)
         bar.set_description_str("Finishing")
+        rank = prior.rank if solver is not None else final_rank(prior, len(recording.guess))
+        choice = with_rank(choice, prior, rank, is_last=layout.recording is recording)
         kept_positive = invariants if positive else None
         model = finished_model(
-            choice, prior, recording, data, order, filter, solver, kept_positive, mesh
+            choice,
+            prior._replace(rank=rank),
+            recording,
+            data,
+            order,
+            filter,
+            solver,
+            kept_positive,
+            mesh,
         )
         model = agreed(model, mesh)
     return jax.tree.map(_on_device, model if caller_has_x64 else model.narrowed())

@@ -47,9 +47,11 @@ class Layout(NamedTuple):
 def default_stencil(recording: Recording) -> AbstractStencil:
     if recording.input_mode != "held":
         return CentredAdams(6)
-    # No window may span a switch, so a stencil of four nodes triples the work. Steps this short
-    # make the trapezoid's own error negligible.
-    return CentredAdams(2 if recording.usual_step < recording.timescale / 100 else 4)
+    # No window may span a switch, so a stencil of four nodes triples the work. The trapezoid
+    # errs by a twelfth of the squared step over the time scale, which may be far below the noise.
+    noise = np.min((recording.roughness / recording.spread)[: recording.measured])
+    is_fine = (recording.usual_step / recording.timescale) ** 2 < max(noise / 4, 1e-4)
+    return CentredAdams(2 if is_fine else 4)
 
 
 def least_parts(recording: Recording, stencil: AbstractStencil) -> np.ndarray:

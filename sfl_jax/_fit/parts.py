@@ -34,7 +34,8 @@ class Part(enum.IntEnum):
         if own.shape[2] > 1:  # Outputs that shared their features.
             own = own.swapaxes(0, 2)
         whole = kernel.feature_shapes(expansion.centres).values.shape[-1]
-        coefficients = jnp.pad(own, ((0, 0), self._padding(own.shape[1], whole), (0, 0)))
+        xp: Any = np if isinstance(own, np.ndarray) else jnp
+        coefficients = xp.pad(own, ((0, 0), self._padding(own.shape[1], whole), (0, 0)))
         return replace(expansion, kernel=kernel, coefficients=coefficients)
 
     def posterior_in_whole(self, posterior: Any, mean: Expansion) -> LowRankPosterior:

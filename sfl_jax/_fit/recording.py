@@ -18,6 +18,7 @@ from .._windows import Chain
 _GAP_STEPS = 12
 _GAP_TIMESCALES = 2
 _SCALE_SAMPLE = 1024
+_SAMPLES_AT_ONCE = 2**16
 _fill_gaps = cold_program(fill_gaps)
 
 
@@ -84,9 +85,13 @@ def filled(samples: Any, xs: np.ndarray) -> np.ndarray:
     """`xs`, one row per sample, with its gaps interpolated."""
     if not np.isnan(xs).any():
         return xs
-    size = max(1024, 1 << len(xs).bit_length())
-    result = _fill_gaps(padded(replace(samples, xs=xs), size), np.nanmean(xs, axis=0))
-    return np.asarray(result)[: len(xs)]
+    size = min(max(1024, 1 << len(xs).bit_length()), _SAMPLES_AT_ONCE)
+    samples, means, parts = replace(samples, xs=xs), np.nanmean(xs, axis=0), []
+    for start in range(0, len(xs), size):
+        part = jax.tree.map(lambda values, start=start: values[start : start + size], samples)
+        linked = np.append(part.linked[:-1], False)
+        parts.append(np.asarray(_fill_gaps(padded(replace(part, linked=linked), size), means)))
+    return np.concatenate(parts)[: len(xs)]
 
 
 def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recording:
@@ -190,21 +195,19 @@ def _lone_spikes(column: np.ndarray, clock: "_Clock") -> np.ndarray:
     first, end = np.searchsorted(runs, runs), np.searchsorted(runs, runs, "right")
     own = np.arange(len(seen))
     own = own[(end - first >= 8) & (own > first) & (own < end - 1)]
-    sizes = np.zeros_like(column)
-    if not len(own):
-        return sizes
-    index = np.clip(own - 2, first[own], end[own] - 5)[:, None] + np.arange(5)
-    weights = _difference_weights(ts[index])
-    differences = (weights * values[index]).sum(axis=1)
-    misses = differences / weights[index == own[:, None]]
-    large = np.abs(differences) > 12 * np.median(np.abs(differences))
-    for k in np.flatnonzero(large & (np.abs(misses) > np.std(values) / 4)):
-        near = slice(max(k - 2, 0), k + 3)
-        mended = differences[near] - misses[k] * (weights[near] * (index[near] == own[k])).sum(
-            axis=1
-        )
-        if np.abs(mended).max() < np.abs(differences[near]).max() / 8:
-            sizes[seen[own[k]]] = abs(misses[k])
+    sizes, least = np.zeros_like(column), np.std(values) / 4
+    for some in np.array_split(own, len(own) // _SAMPLES_AT_ONCE + 1) if len(own) else ():
+        index = np.clip(some - 2, first[some], end[some] - 5)[:, None] + np.arange(5)
+        weights = _difference_weights(ts[index])
+        differences = (weights * values[index]).sum(axis=1)
+        misses = differences / weights[index == some[:, None]]
+        large = np.abs(differences) > 12 * np.median(np.abs(differences))
+        for k in np.flatnonzero(large & (np.abs(misses) > least)):
+            near = slice(max(k - 2, 0), k + 3)
+            shares = (weights[near] * (index[near] == some[k])).sum(axis=1)
+            mended = differences[near] - misses[k] * shares
+            if np.abs(mended).max() < np.abs(differences[near]).max() / 8:
+                sizes[seen[some[k]]] = abs(misses[k])
     return sizes
 
 

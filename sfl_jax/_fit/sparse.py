@@ -10,7 +10,7 @@ from .parts import Part
 from .prior import Prior
 from .selection import Selected, select
 from .shapes import with_final_shapes, with_moved_shapes
-from .tuning import noise_floor, noise_from_shares, noise_shares
+from .tuning import noise_from_shares, noise_shares
 
 # The search pretends that the noise is at least this share of the spread, round by round. On
 # cleaner data, any shape with slightly wrong parameters would lose to a crowd of monomials.
@@ -35,21 +35,20 @@ def sparse_candidate(
     selected = select(start, prior, None, _SEARCH_NOISE[0], shapes=False)
     assert selected is not None
     best = plain = _tried(start, prior, selected)
-    exact = max(_EXACT, 2 * noise_floor())
     for level in _SEARCH_NOISE:
         about = best if best.score < smooth.score else start
-        done = best is plain and best.noise_share < exact
+        done = best is plain and best.noise_share < _EXACT
         selected = select(about, prior, prior.terms_of(best.hyper.kernel), level, shapes=not done)
         trial = best if selected is None else _tried(about, prior, selected)
         if trial.score < best.score:
             best = trial
             if best.noise_share > level / 3 and _are_alike(about, best):
                 break  # Another search would see the same problem.
-        elif about.noise_share > level / 3 or best.noise_share < exact:
+        elif about.noise_share > level / 3 or best.noise_share < _EXACT:
             break  # A lower level would find nothing new.
     if earlier is None or not np.isfinite(earlier.score):
         return best
-    moved = earlier.on(smooth.layout, smooth.sample_distrust)
+    moved = earlier.on(smooth.layout, smooth.sample_distrust).averaging()
     return min(best, refined(moved, prior), key=lambda candidate: candidate.score)
 
 
@@ -74,17 +73,17 @@ def _tried(about: Candidate, prior: Prior, selected: Selected) -> Candidate:
         shares = noise_shares(about.hyper.noise, about.layout.recording)
         shares[:2] = np.maximum(shares[:2], _SEARCH_NOISE[-1] / 10)
         trial = trial.with_hyper(noise=noise_from_shares(shares, about.layout.recording))
-    return refined(replace(trial, terms_cost=selected.cost), prior)
+    return refined(replace(trial, terms_cost=selected.cost / 2), prior)
 
 
-def refined(trial: Candidate, prior: Prior) -> Candidate:
-    """The states, noise and parameters of shapes that suit its terms."""
+def refined(trial: Candidate, prior: Prior, kernel: bool = False, rounds: int = 2) -> Candidate:
+    """The states, noise and parameters of shapes that suit its terms, and if asked the kernel."""
     move_shapes = functools.partial(with_moved_shapes, prior=prior)
-    for _ in range(2):
+    for _ in range(rounds):
         before = trial.settled(6, move_shapes)
-        trial = before.tuned(10, kernel=False)
+        trial = before.tuned(10, kernel=kernel)
         gain = before.scored.neg_log_evidence - trial.scored.neg_log_evidence
         if abs(gain) < 15 * trial.negligible:
             break
     trial = trial.settled(4, move_shapes)
-    return with_final_shapes(replace(trial, cost=trial.cost + trial.terms_cost / 2), prior)
+    return with_final_shapes(trial, prior)

@@ -45,7 +45,7 @@ def make_pieces(layout: Layout, overlapping: bool = False) -> Pieces:
     ts = np.cumsum(chain.steps * linked) - chain.steps * linked
     runs = run_numbers(linked)
     starts, ends = np.searchsorted(runs, runs), np.searchsorted(runs, runs, "right") - 1
-    span = np.maximum(ts[ends] - ts[starts], 1e-300)
+    span = np.maximum(ts[ends] - ts[starts], np.finfo(ts.dtype).tiny)
     part = np.floor((ts - ts[starts]) / span * np.maximum(np.round(span / horizon), 1) * (1 - 1e-9))
     breaks = np.flatnonzero((np.diff(runs, prepend=-1) != 0) | (np.diff(part, prepend=-1) != 0))
     first, last = breaks, np.append(breaks[1:], len(ts)) - 1

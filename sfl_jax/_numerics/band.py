@@ -1,11 +1,14 @@
 """Banded matrices, applied as small dense products on blocks of rows."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
 
@@ -72,13 +75,43 @@ class Band(eqx.Module):
 
         It needs no transposition, so it beats `@` on both sides of a square matrix.
         """
-        diagonals = self.diagonals().T
-        shifts = range(len(diagonals))
-        diagonals = diagonals.reshape(len(shifts), -1, *[1] * (x.ndim - 1 - axis % x.ndim))
-        end = self.stride * self.rows
-        slices = (jax.lax.slice_in_dim(x, k, k + end, self.stride, axis) for k in shifts)
-        return functools.reduce(jnp.add, map(jnp.multiply, diagonals, slices))
+        return _shifted_sum(self.diagonals().T, x, axis % x.ndim, self.stride)
 
     def transposed_times(self, y: Float[Array, "rows ..."]) -> Float[Array, "columns ..."]:
         like = jax.ShapeDtypeStruct((self.columns, *y.shape[1:]), y.dtype)
         return jax.linear_transpose(self.__matmul__, like)(y)[0]
+
+
+def _across(weights: Array, x: Array, axis: int) -> Array:
+    return weights.reshape(-1, *[1] * (x.ndim - 1 - axis)) * x
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _shifted_sum(diagonals: Float[Array, "shifts rows"], x: Array, axis: int, stride: int) -> Array:
+    end = stride * diagonals.shape[1]
+    slices = (lax.slice_in_dim(x, k, k + end, stride, axis) for k in range(len(diagonals)))
+    return functools.reduce(
+        jnp.add, (_across(d, s, axis) for d, s in zip(diagonals, slices, strict=True))
+    )
+
+
+def _shifted_sum_jvp(axis: int, stride: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Written with padding, so that its transpose is again one pass over shifted slices."""
+    (diagonals, x), (d_diagonals, d_x) = primals, tangents
+    (shifts, rows), parts = diagonals.shape, []
+    if not isinstance(d_diagonals, SymbolicZero):
+        parts.append(_shifted_sum(d_diagonals, x, axis, stride))
+    if not isinstance(d_x, SymbolicZero):
+        spare, zero = x.shape[axis] - stride * (rows - 1) - 1, jnp.zeros((), x.dtype)
+        by_column = (
+            lax.pad(d, zero, [(k, spare - k, stride - 1)]) for k, d in enumerate(diagonals)
+        )
+        moved = (
+            pad_axis(_across(d, d_x, axis), k, shifts - k, axis) for k, d in enumerate(by_column)
+        )
+        total = functools.reduce(jnp.add, moved)
+        parts.append(lax.slice_in_dim(total, shifts, shifts + stride * rows, stride, axis))
+    return _shifted_sum(diagonals, x, axis, stride), functools.reduce(jnp.add, parts)
+
+
+_shifted_sum.defjvp(_shifted_sum_jvp, symbolic_zeros=True)

@@ -201,6 +201,10 @@ class PositiveDefinite(NamedTuple):
         """Summed over the stack."""
         return _log_determinant(*self)
 
+    def gaussian_terms(self, rhs: Array) -> Float[Array, ""]:
+        """`bᵀ A⁻¹ b + log det A`, summed over the columns of `rhs` and the stack."""
+        return _gaussian_terms(*self, rhs)
+
 
 @jax.custom_jvp
 def _inverse(matrix: Stack, factor: Stack) -> Stack:
@@ -224,3 +228,18 @@ def _log_determinant(matrix: Stack, factor: Stack) -> Array:
 @_log_determinant.defjvp
 def _log_determinant_jvp(primals: tuple[Stack, Stack], tangents: tuple[Stack, Stack]) -> Any:
     return _log_determinant(*primals), jnp.sum(_inverse(*primals) * tangents[0])
+
+
+@jax.custom_jvp
+def _gaussian_terms(matrix: Stack, factor: Stack, rhs: Array) -> Array:
+    return jnp.sum(_forward(factor, rhs) ** 2) + rhs.shape[2] * _log_determinant(matrix, factor)
+
+
+@_gaussian_terms.defjvp
+@precise
+def _gaussian_terms_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
+    system, rhs = PositiveDefinite(*primals[:2]), primals[2]
+    solved = system.solve(rhs)
+    value = jnp.vdot(rhs, solved) + rhs.shape[2] * system.log_determinant()
+    slope = rhs.shape[2] * system.inverse() - solved @ solved.mT
+    return value, jnp.sum(slope * tangents[0]) + 2 * jnp.vdot(solved, tangents[2])

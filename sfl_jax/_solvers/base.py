@@ -94,6 +94,6 @@ def gcv_score(equations: Array, squares: Array, freedom: Array) -> Float[Array, 
     return squares / equations / (1 - freedom / equations) ** 2
 
 
-def gaussian_score(equations: Array, squares: Array, log_determinant: Array) -> Array:
-    """The negative log density of the labels."""
-    return (squares + log_determinant + equations * jnp.log(2 * jnp.pi)) / 2
+def gaussian_score(equations: Array, terms: Array) -> Array:
+    """The negative log density of the labels, from their squares plus the log determinant."""
+    return (terms + equations * jnp.log(2 * jnp.pi)) / 2

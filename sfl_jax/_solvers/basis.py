@@ -18,8 +18,10 @@ from .whitener import AnyWhitener, Columns, Unweighted
 
 # The centres' Gram matrix is singular to working precision; this many rounding ridges mend it.
 _JITTER = 4
-# More groups than this are whitened in turn, so that the design is never repeated for each.
-_GROUPS_AT_ONCE = 8
+# Past this many entries in the whitened design, its groups are whitened in turn.
+_MOST_ENTRIES = 2**24
+# The products of more residual columns than this are mostly waste.
+_FEW_COLUMNS = 8
 
 
 class NormalEquations(NamedTuple):
@@ -60,7 +62,7 @@ class Rows(eqx.Module):
     def squares(self, weights: Weights) -> Float[Array, ""]:
         """Of the whitened residuals. Taken from the normal equations, it would cancel."""
         residuals = self.residuals(weights)
-        if residuals.shape[2] > _GROUPS_AT_ONCE:
+        if residuals.shape[2] > _FEW_COLUMNS:
             return jnp.sum(self.whiten(residuals) ** 2)
         return jnp.trace(self.whiten.products(residuals), axis1=1, axis2=2).sum()
 
@@ -71,7 +73,7 @@ class Rows(eqx.Module):
     def normal_equations(self) -> NormalEquations:
         design, labels, whiten = self.design, self.labels, self.whiten
         groups = len(labels)
-        if groups <= _GROUPS_AT_ONCE:
+        if groups == 1 or groups * design[0].size <= _MOST_ENTRIES:
             normal, projected = _products(design, labels, whiten)
         else:
 

@@ -1,10 +1,9 @@
 """The solver that forms the whole Gram matrix."""
 
 from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter, Tikhonov
@@ -17,6 +16,7 @@ from .._numerics.linalg import (
     rounding_ridge,
     solve_lower,
 )
+from .._numerics.streaming import fold, pieces_at_once
 from .base import AbstractSolver, Solution, gaussian_score, gcv_score
 from .dual import AbstractDualPosterior, AbstractDualSystem, PenaltyRows, grouping
 from .memory import require_memory
@@ -24,24 +24,29 @@ from .problem import LinearProblem
 from .spectral import Eigensystem, apply_filter, ridged
 from .whitener import AnyWhitener, Columns
 
-_TILE_ROWS = 64
+_TILE_ROWS = 32
+
+
+def _tile_height(problem: LinearProblem) -> int:
+    return min(len(problem.labels), max(_TILE_ROWS, problem.forcing.block))
 
 
 def gram_matrix(problem: LinearProblem, kernel: AbstractKernel, coupled: bool) -> Stack:
     """`B K Bᵀ`, a tile of rows at a time so that `K` is never stored, gradients included."""
-    height = min(len(problem.labels), _TILE_ROWS)
+    height, states = _tile_height(problem), problem.labels.shape[1]
 
-    def tile_rows(tile: LinearProblem) -> Array:
-        gram = kernel.gram(tile.nodes, problem.nodes)
+    def tile_rows(shared: Any, tile: LinearProblem) -> tuple[None, Array]:
+        kernel, nodes, forcing = shared
+        gram = kernel.gram(tile.nodes, nodes)
         if coupled:
-            gram = as_matrix(gram, problem.labels.shape[1])
-            return problem.forcing.along(tile.forcing.along(gram, 0), 2)[None]
-        gram = gram if gram.ndim == 3 else gram[None]
-        return problem.forcing.along(tile.forcing.along(gram, 1), 2)
+            return None, forcing.along(tile.forcing.along(as_matrix(gram, states), 0), 2)[None]
+        return None, forcing.along(tile.forcing.along(gram if gram.ndim == 3 else gram[None], 1), 2)
 
-    rows = jnp.moveaxis(lax.map(jax.checkpoint(tile_rows), problem.split(height)), 0, 1)
+    at_once = pieces_at_once(height * problem.labels.size * states * problem.labels.dtype.itemsize)
+    shared = kernel, problem.nodes, problem.forcing
+    _, tiles = fold(tile_rows, shared, problem.split(height), at_once)
     size = problem.labels.size if coupled else len(problem.labels)
-    return rows.reshape(-1, size, size)
+    return tiles.swapaxes(0, 1).reshape(-1, size, size)
 
 
 class ExactPosterior(AbstractDualPosterior):
@@ -112,16 +117,14 @@ class ExactSystem(AbstractDualSystem):
             labels = labels - link.mT @ solve_lower(factor, self.extra.labels)
             gram = add_diagonal(gram - link.mT @ link, rounding_ridge(gram))
         system = PositiveDefinite.factorise(noise.added_to(gram))
-        squares = jnp.sum(labels * system.solve(labels))
-        log_determinant = labels.shape[2] * system.log_determinant()
-        return gaussian_score(self.problem.equations, squares, log_determinant)
+        return gaussian_score(self.problem.equations, system.gaussian_terms(labels))
 
 
 class Exact(AbstractSolver):
     """Factorise the full Gram matrix: cubic time and quadratic memory in the number of windows."""
 
     def assemble(self, problem: LinearProblem, kernel: AbstractKernel) -> ExactSystem:
-        problem = problem.padded(min(len(problem.labels), _TILE_ROWS))
+        problem = problem.padded(_tile_height(problem))
         groups, coupled = grouping(problem, kernel)
         size = problem.labels.size if coupled else len(problem.labels)
         remedy = "Use `solver=sfl.LowRank(512)`, which streams the data, or `sfl.Iterative()`."

@@ -128,7 +128,7 @@ class IterativeSystem(AbstractDualSystem):
             alone, _ = ridged(self.extra.own, 1.0)
             squares -= jnp.vdot(self.extra.labels, alone.solve(self.extra.labels))
             log_determinant -= alone.log_determinant()
-        return gaussian_score(problem.equations, squares, log_determinant)
+        return gaussian_score(problem.equations, squares + log_determinant)
 
 
 class Iterative(AbstractSolver):

@@ -173,7 +173,7 @@ class LowRankSystem(AbstractSystem):
         equations = self.count * self.states
         posterior = LowRankPosterior(system.matrix, self.basis.coupled)
         return (
-            gaussian_score(equations, squares, weights.shape[2] * log_determinant),
+            gaussian_score(equations, squares + weights.shape[2] * log_determinant),
             Solution(self.basis.expansion(weights), posterior, None),
         )
 

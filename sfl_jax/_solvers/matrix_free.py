@@ -112,8 +112,7 @@ class ImplicitGram(NamedTuple):
             advance,
             (start, jnp.ones((), root.dtype), jnp.zeros((), jnp.int32)),
         )
-        vector = first_order_only(vector, self.root)
-        return jnp.sum(vector * self.times(vector), axis=1).max()
+        return _stationary(jnp.sum(vector * self.times(vector), axis=1).max())
 
     def _probes(self, size: int, seed: int) -> Columns:
         shape = (len(self.root), size, _PROBES)
@@ -158,3 +157,14 @@ class ImplicitGram(NamedTuple):
         solved = blended(jnp.tile(probes, _QUADRATURE_NODES))
         difference = jnp.sum(weights * solved * jnp.tile(rest, _QUADRATURE_NODES)) / _PROBES
         return small.log_determinant() + difference * float(np.log(_QUADRATURE_RANGE)) / 2
+
+
+@jax.custom_jvp
+def _stationary(value: Array) -> Array:
+    """A maximum, taken at a fixed argument: its first derivative is right, and its second not."""
+    return value
+
+
+@_stationary.defjvp
+def _stationary_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return first_order_only(primals[0], primals[0]), tangents[0]

@@ -26,13 +26,14 @@ def fit_cascaded_tanks(data):
 
 
 def fit_emps(data):
-    """Stated: viscous and Coulomb friction, each of which may depend on the direction."""
+    """Stated: a force linear in the input, and friction that is smooth but for a jump at rest."""
     import jax.numpy as jnp
 
     import sfl_jax as sfl
 
-    friction = {"sign(v)": lambda x: jnp.tanh(x[1] / 1e-4), "abs(v)": lambda x: jnp.abs(x[1])}
-    return sfl.fit(data, order=2, kernel=sfl.Terms(1, custom=friction, coords=[1, 2]))
+    friction = {"sign(v)": lambda x: jnp.tanh(x[1] / 1e-4)}
+    kernel = sfl.Terms(1, custom=friction, coords=[1, 2]) + sfl.RBF(coords=1)
+    return sfl.fit(data, order=2, kernel=kernel)
 
 
 class Record(NamedTuple):
