@@ -39,6 +39,9 @@ def select(
     if about.space.noise_offset is not None:
         shares = noise_shares(about.hyper.noise, recording)
         shares[0] = np.where(np.hypot(shares[0], shares[2]) < level, level, shares[0])
+        if prior.units is not None and previous is None:
+            # Without it, a few slow modes carry all the weight, and many terms can mimic those.
+            shares[1] = np.maximum(shares[1], level)
         about = about.with_hyper(noise=noise_from_shares(shares, recording))
     scored = about.evaluate(sweeps=0)
     problem, outputs = scored.problem, len(prior.amplitude)

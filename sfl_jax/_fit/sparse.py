@@ -36,7 +36,7 @@ def sparse_candidate(
     assert selected is not None
     best = plain = _tried(start, prior, selected)
     for level in _SEARCH_NOISE:
-        about = best if best.score < smooth.score else start
+        about = best if best.score < (smooth.score if prior.units is None else np.inf) else start
         done = best is plain and best.noise_share < _EXACT
         selected = select(about, prior, prior.terms_of(best.hyper.kernel), level, shapes=not done)
         trial = best if selected is None else _tried(about, prior, selected)

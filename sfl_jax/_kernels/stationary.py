@@ -16,6 +16,14 @@ from .coordinates import AbstractScaledKernel, Coords, chosen
 
 # Up to here, differences fuse into one pass and lose no digits. Beyond, a matrix product wins.
 _UNROLLED_DIMENSIONS = 12
+_MANY_POINTS = 1024
+
+
+def _by_coordinate(z: Float[Array, "*g points d"]) -> Float[Array, "*g d points"]:
+    """XLA keeps the result of a product, but would redo a transposition for every pair."""
+    if z.shape[-2] < _MANY_POINTS:
+        return z.mT
+    return jnp.matmul(jnp.eye(z.shape[-1], dtype=z.dtype), z.mT, precision="highest")
 
 
 def squared_distances(
@@ -25,7 +33,8 @@ def squared_distances(
         norms = jnp.sum(a**2, axis=-1)[..., None] + jnp.sum(b**2, axis=-1)[..., None, :]
         squares = norms - 2 * a @ b.mT
         return squares - lax.stop_gradient(jnp.minimum(squares, 0))
-    gaps = (a[..., :, None, k] - b[..., None, :, k] for k in range(a.shape[-1]))
+    a, b = _by_coordinate(a), _by_coordinate(b)
+    gaps = (a[..., k, :, None] - b[..., k, None, :] for k in range(a.shape[-2]))
     return sum((gap**2 for gap in gaps), start=jnp.zeros((), a.dtype))
 
 

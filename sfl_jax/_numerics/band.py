@@ -75,7 +75,10 @@ class Band(eqx.Module):
 
         It needs no transposition, so it beats `@` on both sides of a square matrix.
         """
-        return _shifted_sum(self.diagonals().T, x, axis % x.ndim, self.stride)
+        # XLA keeps the result of a reduction, where it would repeat `diagonals` for each entry.
+        shifts = np.arange(self.stride * (self.reach + 1))[:, None, None]
+        diagonals = jnp.sum(self.values * (self.offsets == shifts), axis=2)
+        return _shifted_sum(diagonals, x, axis % x.ndim, self.stride)
 
     def transposed_times(self, y: Float[Array, "rows ..."]) -> Float[Array, "columns ..."]:
         like = jax.ShapeDtypeStruct((self.columns, *y.shape[1:]), y.dtype)

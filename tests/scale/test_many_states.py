@@ -11,10 +11,10 @@ def lorenz_96(x):
 
 
 def test_fit_finds_the_equations_of_states_too_many_to_couple():
-    rng, ts = np.random.default_rng(0), 0.02 * np.arange(400)
-    xs = truth.flow(lorenz_96, 8 + rng.normal(size=25), ts)[100:]
-    data = sfl.Trajectories(ts[:160], xs[:160] + 0.02 * rng.standard_normal((160, 25)))
-    model, fresh = sfl.fit(data), xs[160:]
+    rng, ts = np.random.default_rng(0), 0.02 * np.arange(42)
+    xs = np.stack([truth.flow(lorenz_96, 2 + 4 * rng.normal(size=25), ts) for _ in range(5)])
+    data = sfl.Trajectories(ts, xs[:4] + 0.02 * rng.standard_normal(xs[:4].shape))
+    model, fresh = sfl.fit(data), xs[4]
     expected = {"1": 8, "x5": -1, "x4*x6": 1, "x3*x4": -1}
     assert model.equations().terms["x5"] == pytest.approx(expected, rel=0.02)
     misses = model(fresh) - lorenz_96(fresh)
@@ -22,7 +22,7 @@ def test_fit_finds_the_equations_of_states_too_many_to_couple():
     assert 0.3 < np.std(misses / model.std(fresh)) < 3
     assert np.std(model.sample(jax.random.key(0))(fresh) - model(fresh)) < 3 * misses.std()
     head = sfl.Trajectories(ts[:32], data.xs[0, :32])
-    assert np.std(sfl.smooth(model, head, nodes_per_sample=1).xs[0] - xs[:32]) < 0.01
+    assert np.std(sfl.smooth(model, head, nodes_per_sample=1).xs[0] - xs[0, :32]) < 0.01
 
 
 @pytest.mark.parametrize("solver", [sfl.Exact(), sfl.LowRank(64), sfl.Iterative(rank=16)])
