@@ -5,7 +5,6 @@ scikit-learn is handed their labels. Memory is the peak of the whole process.
 """
 
 import jax
-import numpy as np
 
 import sfl_jax as sfl
 

@@ -1,7 +1,7 @@
 """Rollouts of a fitted Van der Pol model beside PySINDy's `simulate`, at one tolerance.
 
-PySINDy takes one start at a time, so it is timed on every tenth start and its time multiplied by
-ten. The error is the largest gap from a tight integration of each one's own model.
+PySINDy takes one start at a time, so it is timed on one start in fifty and its time multiplied
+to match. The error is the largest gap from a tight integration of each one's own model.
 """
 
 import jax
@@ -12,7 +12,7 @@ import sfl_jax as sfl
 
 from .common import header, in_turn, row, verdict
 
-STARTS, EVERY = 1000, 10
+STARTS, EVERY = 1000, 50
 TS = np.linspace(0, 8, 101)
 TOLERANCE, TIGHT = 1e-8, 1e-10
 

@@ -13,8 +13,9 @@ from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Points
 from .._models import Field
 from .._models.field import with_channels
+from .._numerics.compiling import compiled
 from .._numerics.status import first_failure, raise_on_failure
-from .._numerics.trees import compiled, fixed, floating, is_traced, log_positive, replace
+from .._numerics.trees import fixed, floating, is_traced, log_positive, replace
 from .._solvers import AbstractSolver, Expansion, Noise
 from .._stencils import AbstractStencil, CentredAdams
 from .._windows import Chain, Windows, windows_on

@@ -14,7 +14,8 @@ from jaxtyping import Array, Float
 from .._data import Trajectories
 from .._kernels import RBF, AbstractKernel, Points, Polynomial
 from .._kernels.base import multiply_grams
-from .._numerics.trees import compiled, fixed, replace, require_count
+from .._numerics.compiling import compiled
+from .._numerics.trees import fixed, replace, require_count
 from .._stencils import AdamsBashforth
 from .._windows import Windows, make_windows
 from .._windows.laws import StepLaw, step_law

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points, check_laws
 from .._models import Field, Recipe
+from .._numerics.compiling import compiled
 from .._numerics.status import failure_unless, first_failure, raise_on_failure
-from .._numerics.trees import as_dtype, as_module, compiled, is_staging, precise, replace
+from .._numerics.trees import as_dtype, as_module, is_staging, precise, replace
 from .._solvers import (
     SEGMENT_ROWS,
     AbstractSolver,

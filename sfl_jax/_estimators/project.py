@@ -11,8 +11,9 @@ from .._kernels import AbstractConstrained, AbstractKernel, Points, Scales, chec
 from .._kernels.stationary import squared_distances
 from .._models import Field
 from .._numerics.band import Band, pad_axis
+from .._numerics.compiling import compiled
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
-from .._numerics.trees import as_dtype, compiled, replace
+from .._numerics.trees import as_dtype, replace
 from .._numerics.wide_trees import with_remainder
 from .._solvers import AbstractSolver, AbstractSystem, Covariance, Expansion, LinearProblem, LowRank
 from .._solvers.penalty import check_channels, given_points

@@ -11,10 +11,11 @@ from jaxtyping import Array
 from .._data import Trajectories
 from .._filters import Tikhonov
 from .._models import Field
+from .._numerics.compiling import compiled
 from .._numerics.fixed_point import fixed_point
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
 from .._numerics.streaming import fold
-from .._numerics.trees import as_dtype, compiled, replace, require_count
+from .._numerics.trees import as_dtype, replace, require_count
 from .._solvers import (
     SEGMENT_ROWS,
     AbstractSolver,

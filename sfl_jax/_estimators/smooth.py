@@ -1,5 +1,7 @@
 """Estimating the states under a given field."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +11,10 @@ from jaxtyping import Array
 from .._data import Trajectories
 from .._kernels import Points
 from .._models import Field, runge_kutta_step
+from .._numerics.compiling import compiled
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
 from .._numerics.streaming import fold
-from .._numerics.trees import as_dtype, compiled, is_traced, replace
+from .._numerics.trees import as_dtype, is_traced, replace
 from .._numerics.widen import has_float64
 from .._solvers import SEGMENT_ROWS, Noise
 from .._stencils import CentredAdams
@@ -26,8 +29,10 @@ from .linearised import (
 from .refine import check_match, grid_for
 from .separated import LOOSENESS, MOST_COUPLED_STATES, Separated
 
-_SMOOTHING_STEPS = 60
-_SMOOTHING_SHARE = 0.6  # Of each step; whole ones can cycle.
+_MOST_STEPS = 60
+_FIRST_EASE = 0.03
+# Moves below this share of the scale are taken whole. Larger ones could cycle.
+_NEAR, _FAR_SHARE = 0.02, 0.6
 
 
 def smooth(
@@ -86,22 +91,30 @@ def _smoothed_segment(given: tuple[Field, Noise, CentredAdams], grid: Grid) -> t
     field, noise, stencil = given
     windows, scale, eps = grid_windows(grid, stencil), field.scale, jnp.finfo(field.scale.dtype).eps
     step = jnp.sum(windows.steps * windows.valid) / jnp.maximum(windows.count, 1) + ~windows.ok
-    coupled = len(scale) <= MOST_COUPLED_STATES
+    coupled, last_ease = len(scale) <= MOST_COUPLED_STATES, float(eps) ** 0.5
 
-    def advance(states: States, ease: Array) -> tuple[States, None]:
+    def advance(states: States, ease: Array, size: Array) -> tuple[States, Array, Array]:
         # Extra process noise at first lets a poor start reach the right path.
         process = jnp.sqrt(noise.process**2 + (ease * scale) ** 2 / step)
         least = jnp.maximum(noise.measurement, eps**0.45 * scale)
         eased = replace(noise, log_process=jnp.log(process), log_measurement=jnp.log(least))
-        variance, _ = entry_variance(grid, states, eased, scale, None if coupled else LOOSENESS)
         slopes, slack = slopes_and_slack(windows, states, field.free_rates, eased)
+        variance, _ = entry_variance(grid, states, eased, scale, None if coupled else LOOSENESS)
         arguments = grid, windows, states, slopes, field.free_rates, variance, eased, slack
         local = Linearised.about(*arguments) if coupled else Separated.about(*arguments, scale)
-        moved = local.smoothed(0 * local.windows.nodes.x, local.problem.whitener(coupled))
-        return states + _SMOOTHING_SHARE * (moved - states), None
+        move = local.smoothed(0 * local.windows.nodes.x, local.problem.whitener(coupled)) - states
+        size = lax.stop_gradient(jnp.max(jnp.abs(move) / scale))
+        is_near = size < _NEAR
+        following = ease * jnp.where(is_near, 0.1, (last_ease / _FIRST_EASE) ** (1 / _MOST_STEPS))
+        states = states + jnp.where(is_near, 1, _FAR_SHARE) * move
+        return states, jnp.maximum(following, last_ease), size
 
-    easing = jnp.geomspace(0.03, eps**0.5, _SMOOTHING_STEPS, dtype=scale.dtype)
-    return windows.count, lax.scan(advance, grid.chain.xs, easing)[0]
+    def unless_settled(state: tuple[States, Array, Array], _: None) -> tuple[Any, None]:
+        is_settled = (state[1] <= last_ease) & (state[2] < eps**0.4)
+        return lax.cond(is_settled, lambda *same: same, advance, *state), None
+
+    start = (grid.chain.xs, *jnp.asarray([_FIRST_EASE, 1], scale.dtype))
+    return windows.count, lax.scan(unless_settled, start, length=_MOST_STEPS)[0][0]
 
 
 def _observer_path(grid: Grid, field: Field) -> States:

@@ -184,7 +184,7 @@ class Candidate:
             return Trial(point, value, gradient + slope, curvature, trial)
 
         low, high = (np.where(held, start, bound) for bound in (space.low_at(start), space.high))
-        tolerance = self.negligible * (10 if coarse else 1)
+        tolerance = self.negligible * (10 if coarse else 1 if kernel else 3)
         best = minimise(objective, start, low, high, space.longest, evaluations, tolerance)
         if not np.isfinite(best.value):
             return replace(self, scored=best.extra.scored)

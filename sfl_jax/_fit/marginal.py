@@ -16,7 +16,7 @@ from jaxtyping import Array
 from .._estimators.grid import Grid, States
 from .._estimators.linearised import Jacobians, nodes_at, slopes_and_rates
 from .._kernels import Points, Weights
-from .._numerics.compiling import hot_program
+from .._numerics.compiling import compiled
 from .._numerics.linalg import PositiveDefinite
 from .._numerics.trees import replace
 from .._solvers import Expansion
@@ -58,7 +58,7 @@ def weight_slope(basis: Basis, nodes: Points, tilt: Jacobians) -> Weights:
     return jax.grad(tilted)(jnp.zeros((1, basis.weight_count(), 1), tilt.dtype))
 
 
-@hot_program
+@compiled
 def tilted_step(
     estimate: Estimate,
     grid: Grid,

@@ -55,7 +55,7 @@ def minimise(
             if trial.value < best.value + 1e-4 * expected:
                 break
             excess = trial.value - best.value - expected
-            move = move * np.clip(-expected / (2 * excess), 0.1, 0.5)
+            move = move * np.clip(-expected / (2 * excess), 0.2, 0.5)
             if evaluations == 0 or -move @ gradient < tolerance / 10:
                 return best
         best, gained = trial, best.value - trial.value

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._kernels import Features
 from .._numerics.band import Band
-from .._numerics.compiling import hot_program
+from .._numerics.compiling import compiled
 from .candidate import Candidate
 from .library import SLOPE_WEIGHT, TERM_DEVIATION, Curve, Entry
 from .prior import Prior
@@ -130,7 +130,7 @@ def _groups(entries: list[Entry], outputs: int, columns_each: int, prior: Prior)
     )
 
 
-@hot_program
+@compiled
 def _whitened(forcing: Band, whiten: Any, values: Any, mixing: Any, labels: Any) -> tuple[Any, Any]:
     forced = Features((forcing @ values)[None, :, None], jnp.eye(values.shape[1])[None], mixing)
     design = forced.coupled(len(mixing)).values.reshape(1, labels.size, -1)
@@ -138,10 +138,10 @@ def _whitened(forcing: Band, whiten: Any, values: Any, mixing: Any, labels: Any)
     return whitened[:-1].reshape(mixing.shape[1], -1, labels.size), whitened[-1]
 
 
-_forced = hot_program(Band.__matmul__)
+_forced = compiled(Band.__matmul__)
 
 
-@hot_program
+@compiled
 def _whitened_alone(whiten: Any, forced: Any, labels: Any, output: Any) -> tuple[Any, Any]:
     own = whiten.group(output)
     return own(forced[None])[0].T, own(labels[None, :, output, None])[0, :, 0]

@@ -17,7 +17,7 @@ from .._estimators.separated import LOOSENESS, Separated
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points
 from .._models import Baseline
-from .._numerics.compiling import hot_program
+from .._numerics.compiling import compiled
 from .._numerics.trees import replace, trainable
 from .._solvers import AbstractSolver, Expansion, LinearProblem, Noise, Segments
 from .._solvers.basis import Basis
@@ -104,10 +104,10 @@ class Scored(NamedTuple):
     whitener: Whitener
 
 
-linearise = hot_program(Estimate.slopes_and_slack)
+linearise = compiled(Estimate.slopes_and_slack)
 
 
-@hot_program
+@compiled
 def scored_step(
     estimate: Estimate, grid: Grid, windows: Windows, part: Part, sweeps: Array
 ) -> Scored:
@@ -149,7 +149,7 @@ def scored_step(
     )
 
 
-@hot_program
+@compiled
 def solved_as_given(
     estimate: Estimate,
     grid: Grid,

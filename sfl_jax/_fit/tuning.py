@@ -19,7 +19,7 @@ _OTHER_DEVIATION = 2.0
 # The usual curvature of the evidence in those logarithms, and the least in a noise level's.
 _VARIANCE_CURVATURE = 0.5
 _OTHER_CURVATURE = 4.0
-_NOISE_CURVATURE = 0.3
+_NOISE_CURVATURE = 0.1
 # Process and relative noise must earn this many nats per e-fold above a small share of the rest.
 _EXTRA_NOISE_COST = 0.5
 _NEGLIGIBLE_SHARE = 3e-3
@@ -102,7 +102,7 @@ class Space(NamedTuple):
             least_curvature=joined(curvature, _NOISE_CURVATURE, (30 / known_size) ** 2),
             low=joined(kernel - 6 * deviation, low, -np.inf),
             high=joined(kernel + 6 * deviation, high, np.inf),
-            longest=joined(deviation / 2, 3.0, known_size),
+            longest=joined(deviation / 2, 4.0, known_size),
             deviation=joined(deviation, np.inf, np.inf),
             in_kernel=joined(True, False, False),
             noise=slice(len(kernel), len(kernel) + len(noise)),

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from .._estimators.grid import Grid
 from .._kernels import Points
 from .._models import runge_kutta_step
-from .._numerics.compiling import hot_program
+from .._numerics.compiling import compiled
 from .._numerics.lagrange import interpolate
 from .._numerics.trees import replace
 from .._windows import run_bounds
@@ -87,7 +87,7 @@ def _substeps(candidate: Candidate) -> np.ndarray:
     return np.asarray(1 + (candidate.noise_share < 1e-3 or not fastest * longest < 1))
 
 
-@hot_program
+@compiled
 def _misses(
     estimate: Estimate, grid: Grid, starts: Array, first: Array, last: Array, substeps: Array
 ) -> Any:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.trees import compiled, replace
+from .._numerics.compiling import compiled
+from .._numerics.trees import replace
 from .arrays import Features, Points, Scales
 from .base import AbstractKernel
 from .constrained import AbstractConstrained, kernel_or_default

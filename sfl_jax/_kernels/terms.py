@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from .._numerics.compiling import cold_program
 from .._numerics.trees import fixed, log_positive, needs_two, replace, require_count
 from .arrays import Features, Points, Rates, Scales, Weights, finite_features, unless_idle
 from .base import AbstractKernel, per_output
@@ -151,7 +152,7 @@ class Terms(AbstractTerms):
         )
 
 
-@eqx.filter_jit
+@cold_program
 def term_values(terms: AbstractTerms, points: Points) -> TermValues:
     return terms.values(points)
 

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 
 from .._kernels import AbstractKernel, AbstractTerms, Projected, Sum
+from .._kernels.terms import term_values
 
 if TYPE_CHECKING:
     from .field import Field
@@ -39,13 +41,13 @@ def equations(field: "Field") -> Equations:
             terms[row][name or "1"] = total
 
     if field.baseline is not None:
-        explained += np.asarray(field.baseline(centres.x))
+        explained += np.asarray(jax.device_get(field.baseline)(np.asarray(centres.x)))
         add(np.asarray(field.baseline.offset), "1", 1.0)
         for name, column in zip(names, np.asarray(field.baseline.matrix).T, strict=True):
             add(column, name, 1.0)
     for library, mixing, weights in _libraries(field):
         coefficients = weights * np.asarray(library.deviations())
-        values = np.asarray(library.values(centres))
+        values = np.asarray(term_values(library, centres))
         explained += (values @ coefficients[..., None])[..., 0].T @ mixing.T
         for output, row in enumerate(coefficients):
             for named, coefficient in zip(library.names(variables, output), row, strict=True):

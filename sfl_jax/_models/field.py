@@ -13,8 +13,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from .._data import InputMode
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points, energy_kernel, has_energy, normals_from
+from .._numerics.compiling import compiled
 from .._numerics.status import describe, raise_on_failure
-from .._numerics.trees import as_dtype, compiled, fixed, floating, is_traced, precise, replace
+from .._numerics.trees import as_dtype, fixed, floating, is_traced, precise, replace
 from .._numerics.wide_trees import first_largest, with_remainder
 from .._numerics.widen import has_float64, plus_remainder, remainder_of, widened
 from .._solvers import AbstractSolver, Expansion, Noise, Penalty

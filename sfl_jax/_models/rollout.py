@@ -14,7 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._data import InputMode, seconds_since
-from .._numerics.trees import as_dtype, as_module, compiled, floating, is_traced
+from .._numerics.compiling import compiled
+from .._numerics.trees import as_dtype, as_module, floating, is_traced
 from .signals import DrivenField, input_signal
 
 # Fixed steps per interval that are allowed for when the times are traced.

@@ -1,4 +1,4 @@
-"""Compiler settings for programs that the host drives, whose first call is mostly compilation."""
+"""Compilation. On a CPU it is most of a first call, so the settings favour a short one."""
 
 import functools
 from collections.abc import Callable
@@ -7,37 +7,34 @@ from typing import Any, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 
-from .trees import compiled, precise
+from .trees import is_staging, is_traced, precise
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 
 def cpu_options(optimise: bool) -> dict[str, Any]:
-    # Higher levels compile half as fast again, and these programs run no faster.
-    options: dict[str, Any] = {"xla_backend_optimization_level": int(optimise)}
+    options: dict[str, Any] = {} if optimise else {"xla_backend_optimization_level": 0}
     if jax.__version_info__ < (0, 11):  # Its older emitters compile faster and run as fast.
         options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 
-def _program(fn: Callable[P, T], optimise: bool) -> Callable[P, T]:
-    # Both are made now and one is picked at each call, because importing must not start a backend.
+def compiled(fn: Callable[P, T], optimise: bool = True) -> Callable[P, T]:
+    """`precise` and `eqx.filter_jit` together."""
+    nested = eqx.filter_jit(precise(fn))
     on_cpu = eqx.filter_jit(precise(fn), compiler_options=cpu_options(optimise))  # pyright: ignore
-    elsewhere = compiled(fn)
 
     @functools.wraps(fn)
     def program(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (on_cpu if jax.default_backend() == "cpu" else elsewhere)(*args, **kwargs)
+        # Only an outermost program may have options of its own.
+        is_outermost = not (is_traced((args, kwargs)) or is_staging())
+        use = on_cpu if is_outermost and jax.default_backend() == "cpu" else nested
+        return use(*args, **kwargs)
 
     return program
 
 
-def hot_program(fn: Callable[P, T]) -> Callable[P, T]:
-    """Compile a function that the host calls many times. It cannot be nested in another."""
-    return _program(fn, optimise=True)
-
-
 def cold_program(fn: Callable[P, T]) -> Callable[P, T]:
-    """Likewise for one that does little work, so that compiling it quickly matters most."""
-    return _program(fn, optimise=False)
+    """Likewise for a function that does little work, so that compiling it quickly matters most."""
+    return compiled(fn, optimise=False)

@@ -12,7 +12,7 @@ import psutil
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from .compiling import hot_program
+from .compiling import compiled
 from .trees import is_traced
 
 # `work(shared, piece)` gives a tree to add up over the pieces, and a tree to stack.
@@ -135,7 +135,7 @@ def _on_devices(work: Work, shared: Any, pieces: Any, counted: Any, at_once: int
     return total, jax.tree.map(lambda x: x[:count], stack)
 
 
-_on_batch = hot_program(_on_devices)
+_on_batch = compiled(_on_devices)
 
 
 def _mesh_of(pieces: Any) -> Any:

@@ -37,11 +37,6 @@ def precise(fn: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def compiled(fn: Callable[P, T]) -> Callable[P, T]:
-    """`precise` and `eqx.filter_jit` together."""
-    return cast(Callable[P, T], eqx.filter_jit(precise(fn)))
-
-
 def shapes_of(fn: Callable[..., T], *args: Any) -> T:
     """`eqx.filter_eval_shape`, but traced only once for each `fn` and shapes."""
     leaves, structure = jax.tree.flatten(args)

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from .._kernels import Points
-from .._numerics.trees import compiled
+from .._numerics.compiling import compiled
 from .._numerics.wide_trees import first_largest
 
 _CANDIDATES_PER_CENTRE = 16

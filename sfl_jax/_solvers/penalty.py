@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._kernels import AbstractKernel, Points, as_matrix
+from .._numerics.compiling import compiled
 from .._numerics.trees import (
     Function,
     as_dtype,
     as_module,
-    compiled,
     fixed,
     floating,
     is_traced,

@@ -10,7 +10,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._data import Trajectories
 from .._kernels import Points
-from .._numerics.trees import as_module, compiled, floating, require_count
+from .._numerics.compiling import compiled
+from .._numerics.trees import as_module, floating, require_count
 from .._stencils import AdamsBashforth
 from .make import make_windows
 from .windows import Windows

@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array
 
 from .._data import InputMode, Trajectories
+from .._numerics.compiling import compiled
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
 from .._numerics.streaming import device_bytes
-from .._numerics.trees import compiled, is_staging, is_traced, replace
+from .._numerics.trees import is_staging, is_traced, replace
 from .._stencils import AbstractStencil, CentredAdams
 from .chain import Chain, flatten
 from .windows import Windows, windows_on

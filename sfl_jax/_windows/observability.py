@@ -9,7 +9,8 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
-from .._numerics.trees import as_module, compiled, is_traced, needs_two
+from .._numerics.compiling import compiled
+from .._numerics.trees import as_module, is_traced, needs_two
 from .laws import design_law, safe_root
 from .windows import Windows
 

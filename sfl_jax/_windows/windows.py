@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._data import InputMode
 from .._kernels import Points
+from .._numerics.compiling import compiled
 from .._numerics.status import Status, failure_unless
-from .._numerics.trees import as_module, compiled, replace
+from .._numerics.trees import as_module, replace
 from .._stencils import AbstractStencil
 from .chain import Chain, run_bounds
 

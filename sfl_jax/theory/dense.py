@@ -12,8 +12,9 @@ from .._estimators.linear import Regression
 from .._filters import AbstractFilter
 from .._kernels import Points, as_matrix
 from .._models import Field
+from .._numerics.compiling import compiled
 from .._numerics.status import Status, raise_on_failure
-from .._numerics.trees import compiled, is_traced
+from .._numerics.trees import is_traced
 from .._solvers import Exact, Noise
 from .._solvers.exact import ExactSystem
 from .._windows import Windows

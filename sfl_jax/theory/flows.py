@@ -11,7 +11,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._kernels import Points
 from .._models import simulate
-from .._numerics.trees import as_module, compiled, floating
+from .._numerics.compiling import compiled
+from .._numerics.trees import as_module, floating
 from .._windows import Windows, residual
 from .._windows.observability import observability
 from .._windows.operators import FlowMap, node_lags, states_at

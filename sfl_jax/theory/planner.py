@@ -18,7 +18,8 @@ from .._estimators.linear import expect, solve
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
 from .._models import simulate
-from .._numerics.trees import as_module, compiled, floating, replace, require_count
+from .._numerics.compiling import compiled
+from .._numerics.trees import as_module, floating, replace, require_count
 from .._solvers import AbstractSolver, LowRank, Noise
 from .._stencils import AbstractStencil, AdamsMoulton, CentredAdams
 from .._windows import make_windows, residual

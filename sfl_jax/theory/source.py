@@ -13,7 +13,8 @@ from .._estimators.linear import expect
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Points, sections
 from .._models.field import with_channels
-from .._numerics.trees import as_dtype, compiled, floating
+from .._numerics.compiling import compiled
+from .._numerics.trees import as_dtype, floating
 from .._solvers import Expansion
 from .dense import require_between
 

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from .._estimators.linear import expect
-from .._numerics.trees import compiled, floating
+from .._numerics.compiling import compiled
+from .._numerics.trees import floating
 from .._stencils import AbstractStencil
 from .._windows.operators import window_positions
 
