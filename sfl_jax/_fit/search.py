@@ -135,6 +135,18 @@ class Search:
                 return chosen
             chosen -= {members[np.where(crowded, self.removals(chosen), np.inf).argmin()]}
 
+    def beam(self, start: Selection, pool: np.ndarray, width: int, depth: int) -> list[Selection]:
+        """Add `depth` groups in turn, keeping the best `width` selections. The best comes first."""
+        leaders = {start: 0.0}
+        for _ in range(depth):
+            grown = {}
+            for chosen, score in leaders.items():
+                changes = self.additions(chosen, pool)
+                for k in np.argsort(changes)[:width]:
+                    grown[chosen | {int(pool[k])}] = score + changes[k]
+            leaders = dict(sorted(grown.items(), key=lambda item: item[1])[:width])
+        return list(leaders)
+
     def best_of(
         self, starts: Sequence[Selection], pool: np.ndarray, polished: int = 3
     ) -> Selection:

@@ -19,6 +19,7 @@ from .tuning import noise_from_shares, noise_shares
 _COLUMNS_AT_ONCE = 128
 _MOST_DESIGN_ENTRIES = 6 * 10**7
 _SHAPES_TRIED = 6
+_FEW, _BEAM_WIDTH = 5, 32
 
 
 class Selected(NamedTuple):
@@ -103,6 +104,9 @@ def _one_by_one(
         whitened = _whitened_alone(scored.whitener, forced, problem.labels, np.asarray(output))
         search = Search(*map(np.asarray, whitened), groups)
         new = search.best_of([constant, old or constant], pool, polished=1)
+        if len(new) > _FEW:  # One wrong first choice draws in many more to make up for it.
+            starts = search.beam(constant, pool, _BEAM_WIDTH, _FEW)[:3]
+            new = search.best_of([new, *starts], pool, polished=1)
         chosen.append(sorted(new))
         gain += search.score(old) - search.score(new)
     return chosen, gain
