@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,7 +11,7 @@ from .._numerics.trees import is_traced
 
 def _numbers(value: Any, name: str) -> Any:
     if is_traced(value):
-        return jnp.asarray(value)
+        return _whole(jnp.asarray(value))
     try:
         if np.ma.isMaskedArray(value):
             value = np.ma.filled(value.astype(float), np.nan)
@@ -27,6 +28,14 @@ def _numbers(value: Any, name: str) -> Any:
     if array.dtype.kind not in ("fiubmM" if name == "ts" else "fiubV"):
         raise ValueError(f"`{name}` must hold real numbers, but its type is {array.dtype}.")
     return array
+
+
+def _whole(array: Any) -> Any:
+    """Windows reach across any split, which a mesh's explicit axes refuse to do by themselves."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
 
 
 def _time_objects(array: np.ndarray) -> np.ndarray:

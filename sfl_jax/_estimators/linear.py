@@ -72,7 +72,7 @@ class Regression(NamedTuple):
         expect(windows, Windows, "windows", "`sfl.make_windows(data)`")
         expect(kernel, AbstractKernel, "kernel", "a kernel such as `sfl.RBF()`")
         expect(noise, Noise | None, "noise", "`sfl.Noise(measurement=...)`")
-        expect(solver, AbstractSolver | None, "solver", "`sfl.Exact()` or `sfl.LowRank(rank)`")
+        expect(solver, AbstractSolver | None, "solver", "a solver such as `sfl.LowRank(512)`")
         check_laws(kernel, windows.nodes)
         check_penalty(penalty, windows.nodes)
         return cls(windows, kernel, as_module(known), noise, solver, penalty)

@@ -52,7 +52,7 @@ def project(
     expect(field, Field, "field", "a model from `sfl.solve` or `sfl.fit`")
     expect(kernel, AbstractKernel, "kernel", "a kernel such as `sfl.DivergenceFree()`")
     expect(filter, AbstractFilter | None, "filter", "a filter such as `sfl.Tikhonov(1e-6)`")
-    expect(solver, AbstractSolver | None, "solver", "`sfl.Exact()` or `sfl.LowRank(rank)`")
+    expect(solver, AbstractSolver | None, "solver", "a solver such as `sfl.LowRank(512)`")
     if points is None and inputs is not None:
         raise ValueError("`inputs` are the inputs at `points`: pass those too.")
     places = None if points is None else given_points(points, inputs)

@@ -111,6 +111,12 @@ class Candidate:
         )
         return replace(self, estimate=estimate)
 
+    def unlearned(self) -> "Candidate":
+        """Linearised about the layout's first guess, and no learned field."""
+        expansion = self.estimate.expansion
+        nothing = replace(expansion, coefficients=np.zeros(expansion.coefficients.shape))
+        return self.at(np.asarray(self.layout.grid.chain.xs), nothing, loosen=False)
+
     def averaging(self) -> "Candidate":
         """From here on, its steps average over the states."""
         if self.estimate.units is not None:
@@ -118,6 +124,7 @@ class Candidate:
         return replace(self, tilt=np.zeros(self.estimate.slopes.shape))
 
     def corrected(self, scored: Scored) -> tuple["Candidate", Scored]:
+        """The step after any averaging over the states, and this candidate with its new tilt."""
         if self.tilt is None or not np.isfinite(scored.neg_log_evidence):
             return self, scored
         layout, posterior = self.layout, scored.posterior
@@ -183,7 +190,10 @@ class Candidate:
             trial = replace(trial, scored=scored, cost=cost)
             return Trial(point, value, gradient + slope, curvature, trial)
 
-        low, high = (np.where(held, start, bound) for bound in (space.low_at(start), space.high))
+        # The evidence lacks the tilt, so under process noise it would tune away any damping.
+        absolute, process, relative = noise_shares(self.hyper.noise, self.layout.recording)
+        is_driven = self.tilt is not None and bool(np.any(process > np.hypot(absolute, relative)))
+        low, high = (np.where(held, start, bound) for bound in space.bounds(start, is_driven))
         tolerance = self.negligible * (10 if coarse else 1 if kernel else 3)
         best = minimise(objective, start, low, high, space.longest, evaluations, tolerance)
         if not np.isfinite(best.value):

@@ -27,6 +27,7 @@ _LEAST_SAMPLES_TO_SPLIT = 30
 # output, and its process noise is negligible beside the measurements' or within truncation.
 _CLEAR_LEAD = 10.0
 _FEW_TERMS = 8
+_PLENTY_SAMPLES = 128
 _NEGLIGIBLE_PROCESS = 0.05
 _TRUNCATION = 3e-4
 
@@ -42,6 +43,38 @@ class Choice(NamedTuple):
 def best_candidate(
     start: Candidate, prior: Prior, most_nodes: int | None, announce: Callable[[str], Any]
 ) -> Choice:
+    smooth, candidates = _candidates(start, prior, most_nodes, announce)
+    announce("Validating")
+    errors = {name: rollout_error(one, make_pieces(one.layout)) for name, one in candidates.items()}
+    name = _winner(candidates, errors, prior)
+    poor = _fits_poorly(smooth, errors[name])
+    unreliable = poor or name == "first pass"
+    # A model that wins against the evidence may have done so by memorising the data.
+    scores = [one.score for other, one in candidates.items() if other != "first pass"]
+    doubtful = unreliable or candidates[name].score > min(scores, default=np.inf) + _CLEAR_LEAD
+    enough = start.layout.recording.samples.linked.sum() >= _LEAST_SAMPLES_TO_SPLIT
+    if not (doubtful and enough and "smooth" in candidates):
+        return Choice(name, candidates, errors, make_pieces(smooth.layout).horizon, False)
+
+    split = Split.of(smooth)
+    errors = {name: split.error(one, name != "first pass") for name, one in candidates.items()}
+    if prior.is_default and unreliable:
+        candidates["contracting"], errors["contracting"] = contracting_candidate(
+            smooth, prior, split
+        )
+    if poor and min(errors.values()) > smooth.noise_share:
+        # Where no equation fits, the evidence rewards one-step prediction, and such models drift.
+        name = min(errors, key=errors.__getitem__)
+    else:  # Errors below the noise, as on a stretch at rest, tell nothing apart.
+        floored = {name: max(error, smooth.noise_share) for name, error in errors.items()}
+        name = _winner(candidates, floored, prior)
+    return Choice(name, candidates, errors, split.pieces.horizon, True)
+
+
+def _candidates(
+    start: Candidate, prior: Prior, most_nodes: int | None, announce: Callable[[str], Any]
+) -> tuple[Candidate, dict[str, Candidate]]:
+    """The smooth model, and by name all models that could be solved."""
     announce("Refining")
     first, smooth = rough_candidates(start)
     sparse = None
@@ -49,48 +82,23 @@ def best_candidate(
         announce("Selecting terms")
         sparse = sparse_candidate(smooth, prior)
     if sparse is not None and _is_decisive(sparse, smooth, prior):
-        candidates = {"first pass": first, "smooth": smooth}
-        finer = with_finer_nodes(sparse, prior, most_nodes)
+        sparse = with_finer_nodes(sparse, prior, most_nodes)
     else:
         announce("Refining")
         smooth = polished(smooth.averaging(), most_nodes)
-        candidates = {"first pass": first.on(smooth.layout), "smooth": smooth}
+        first = first.on(smooth.layout)
         if sparse is not None and np.isfinite(smooth.score):
             announce("Selecting terms")
             sparse = sparse_candidate(smooth, prior, sparse)
-        finer = sparse
-    candidates["first pass"] = candidates["first pass"].changed(distrust=smooth.estimate.distrust)
-    candidates |= {} if finer is None else {"sparse": finer}
-    candidates = {name: one for name, one in candidates.items() if np.isfinite(one.score)}
-
-    announce("Validating")
-    pieces = make_pieces(smooth.layout)
-    errors = {name: rollout_error(one, make_pieces(one.layout)) for name, one in candidates.items()}
-    name = _winner(candidates, errors, prior)
-    enough = start.layout.recording.samples.linked.sum() >= _LEAST_SAMPLES_TO_SPLIT
-    poor = _fits_poorly(smooth, errors[name])
-    # A model that wins against the evidence may have done so by memorising the data.
-    scores = [one.score for other, one in candidates.items() if other != "first pass"]
-    lead = candidates[name].score - min(scores, default=np.inf)
-    if not (
-        enough and "smooth" in candidates and (poor or name == "first pass" or lead > _CLEAR_LEAD)
-    ):
-        return Choice(name, candidates, errors, pieces.horizon, False)
-
-    split = Split.of(smooth)
-    errors = {name: split.error(one, refine=one is not first) for name, one in candidates.items()}
-    if prior.is_default and (poor or name == "first pass"):
-        candidates["contracting"], errors["contracting"] = contracting_candidate(
-            smooth, prior, split
-        )
-    # Where no equation fits, the evidence rewards one-step prediction, and such models drift.
-    name = min(errors, key=errors.__getitem__) if poor else _winner(candidates, errors, prior)
-    return Choice(name, candidates, errors, split.pieces.horizon, True)
+    first = first.changed(distrust=smooth.estimate.distrust)
+    found = {"first pass": first, "smooth": smooth, "sparse": sparse}
+    return smooth, {name: one for name, one in found.items() if one and np.isfinite(one.score)}
 
 
 def _is_decisive(sparse: Candidate, rough: Candidate, prior: Prior) -> bool:
     """Whether a few terms explain the data so well that no smooth model could do better."""
-    if not sparse.score < rough.score - _CLEAR_LEAD:
+    is_scarce = len(rough.layout.recording.guess) < _PLENTY_SAMPLES
+    if is_scarce or not sparse.score < rough.score - _CLEAR_LEAD:
         return False
     few = sparse.freedom < min(_FEW_TERMS * len(prior.amplitude), rough.freedom / 2)
     absolute, process, relative = noise_shares(sparse.hyper.noise, sparse.layout.recording)

@@ -55,13 +55,9 @@ class Split(NamedTuple):
 
     def error(self, candidate: Candidate, refine: bool = True) -> float:
         """Solve again on the training part alone, and roll out on the other."""
-        layout, estimate = self.training, candidate.estimate
-        states = np.asarray(layout.grid.chain.xs)
-        unlearned = replace(
-            estimate.expansion, coefficients=0 * np.asarray(estimate.expansion.coefficients)
-        )
-        current = replace(candidate, layout=layout).changed(distrust=0 * states)
-        current = current.at(states, unlearned, loosen=False).recentred()
+        current = replace(candidate, layout=self.training)
+        current = current.changed(distrust=np.zeros(self.training.grid.measured.shape))
+        current = current.unlearned().recentred()
         current = current if current.tilt is None else current.averaging()
         for _ in range(_REFIT_STEPS if refine else 1):
             current, scored = current.corrected(current.evaluate())

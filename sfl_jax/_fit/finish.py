@@ -91,7 +91,7 @@ def _solved(
             return best, replace(streaming, centres=best.estimate.centres), all_data.tally
         best = all_data.laid_out(best)
 
-    layout, own = best.layout, LowRank(prior.rank, best.estimate.centres)
+    layout, own = best.layout, LowRank(len(best.estimate.centres), best.estimate.centres)
     if solver is None or (isinstance(solver, LowRank) and solver.centres is None):
         solver = own
     if filter is not None or solver is not own:
@@ -101,12 +101,8 @@ def _solved(
         )
         best = replace(best, scored=best.scored._replace(posterior=posterior), part=Part.WHOLE)
         best = best.changed(expansion=expansion)
-    outliers = np.count_nonzero(best.estimate.distrust)
-    return (
-        best,
-        solver,
-        Tally(layout.parts.sum(), np.sum(np.asarray(layout.windows.lowered)), outliers),
-    )
+    lowered, outliers = map(np.count_nonzero, (layout.windows.lowered, best.estimate.distrust))
+    return best, solver, Tally(layout.parts.sum(), lowered, outliers)
 
 
 def _state_names(measured: tuple[str, ...], order: int, states: int) -> tuple[str, ...]:

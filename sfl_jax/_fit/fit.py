@@ -54,7 +54,8 @@ def fit(
 
     It estimates the true states and the noise together with the field, tries smooth and sparse
     models, and returns the best. `model.report` says what it chose. It runs on the host, so it
-    cannot be traced: under `jit` or `grad`, use `solve` and `refine`.
+    cannot be traced: under `jit` or `grad`, use `solve` and `refine`. Under `jax.set_mesh`, the
+    devices share the passes over large data.
 
     Args:
         data: The measurements.
@@ -83,7 +84,7 @@ def fit(
     expect(stencil, AbstractStencil | None, "stencil", "a stencil such as `sfl.CentredAdams(4)`")
     expect(filter, AbstractFilter | None, "filter", "a filter such as `sfl.Tikhonov(1e-3)`")
     expect(noise, Noise | None, "noise", "`sfl.Noise(measurement=...)`")
-    expect(solver, AbstractSolver | None, "solver", "`sfl.Exact()` or `sfl.LowRank(rank)`")
+    expect(solver, AbstractSolver | None, "solver", "a solver such as `sfl.LowRank(512)`")
     if is_traced((data, known, kernel, filter, noise)):
         raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `solve` and `refine`.")
     raise_on_failure(data.status)

@@ -28,19 +28,22 @@ def with_rank(choice: Choice, prior: Prior, rank: int, is_last: bool) -> Choice:
     centres = best.estimate.centres
     if rank == len(centres):
         return choice
-    if best.part is Part.TERMS or best.hyper.kernel.is_finite(
-        centres.x.shape[1], centres.u.shape[1]
-    ):
+    channels = centres.x.shape[1], centres.u.shape[1]
+    if best.part is Part.TERMS or best.hyper.kernel.is_finite(*channels):
         return _with_best(choice, _with_idle_centres(best, rank)) if is_last else choice
-    precision = best.scored.posterior.precision
-    if not choice.held_out and best.freedom > _SATURATED * np.prod(precision.shape[:2]):
+    is_saturated = best.freedom > _SATURATED * np.prod(best.scored.posterior.precision.shape[:2])
+    if is_saturated and not choice.held_out and choice.name != "first pass":
         retuned = refined(best.recentred(rank), prior, kernel=True)
         error = rollout_error(retuned, make_pieces(retuned.layout))
         if np.isfinite(retuned.score) and error <= choice.errors[choice.name]:
             return _with_best(choice, retuned)._replace(errors=choice.errors | {choice.name: error})
     if not is_last:
         return choice
-    return _with_best(choice, refined(best.recentred(rank), prior, rounds=0))
+    if choice.name == "first pass":  # Refining it would make it the model that it beat.
+        grown = best.unlearned().recentred(rank).settled(1)
+    else:
+        grown = refined(best.recentred(rank), prior, rounds=0)
+    return _with_best(choice, grown) if np.isfinite(grown.score) else choice
 
 
 def _with_best(choice: Choice, best: Candidate) -> Choice:

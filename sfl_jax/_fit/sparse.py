@@ -42,20 +42,12 @@ def sparse_candidate(
         trial = best if selected is None else _tried(about, prior, selected)
         if trial.score < best.score:
             best = trial
-            if best.noise_share > level / 3 and _are_alike(about, best):
-                break  # Another search would see the same problem.
         elif about.noise_share > level / 3 or best.noise_share < _EXACT:
             break  # A lower level would find nothing new.
     if earlier is None or not np.isfinite(earlier.score):
         return best
     moved = earlier.on(smooth.layout, smooth.sample_distrust).averaging()
     return min(best, refined(moved, prior), key=lambda candidate: candidate.score)
-
-
-def _are_alike(first: Candidate, second: Candidate) -> bool:
-    moves = np.subtract(first.estimate.states, second.estimate.states) / first.estimate.spread
-    noise = first.noise_share
-    return bool(np.sqrt(np.mean(moves**2)) < noise / 3 and second.noise_share > noise / 1.2)
 
 
 def with_finer_nodes(sparse: Candidate, prior: Prior, most_nodes: int | None) -> Candidate:

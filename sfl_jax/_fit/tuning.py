@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from scipy.special import exprel
 
-from .._numerics.trees import trainable
+from .._kernels import Polynomial
+from .._numerics.trees import replace, trainable
 from .._solvers import Noise
 from .layout import Layout
 from .recording import Recording
@@ -56,6 +57,19 @@ def flat(tree: Any) -> np.ndarray:
     return np.concatenate([np.zeros(0), *(np.ravel(leaf) for leaf in jax.tree.leaves(tree))])
 
 
+def _linear_signs(kernel: Any) -> Any:
+    def is_linear(part: Any) -> bool:
+        return isinstance(part, Polynomial) and part.degree == 1
+
+    def signs(part: Any) -> Any:
+        if not is_linear(part):
+            return np.zeros(np.shape(part))
+        narrowing, widening = -np.ones(part.log_lengthscale.shape), np.ones(part.log_variance.shape)
+        return replace(part, log_lengthscale=narrowing, log_variance=widening)
+
+    return jax.tree.map(signs, kernel, is_leaf=is_linear)
+
+
 class Space(NamedTuple):
     """The trainable leaves of `Hyperparameters`, in order: kernel, noise, known."""
 
@@ -66,6 +80,7 @@ class Space(NamedTuple):
     longest: np.ndarray
     deviation: np.ndarray
     in_kernel: np.ndarray
+    widens_linear: np.ndarray  # 1 or -1 where raising it widens or narrows a linear part.
     noise: slice
     noise_offset: np.ndarray | None
 
@@ -105,6 +120,7 @@ class Space(NamedTuple):
             longest=joined(deviation / 2, 4.0, known_size),
             deviation=joined(deviation, np.inf, np.inf),
             in_kernel=joined(True, False, False),
+            widens_linear=joined(flat(_linear_signs(tuned.kernel)), 0, 0),
             noise=slice(len(kernel), len(kernel) + len(noise)),
             noise_offset=offset,
         )
@@ -120,7 +136,13 @@ class Space(NamedTuple):
             curvature[self.noise] = _NOISE_CURVATURE + own.ravel()
         return curvature
 
-    def low_at(self, vector: np.ndarray) -> np.ndarray:
+    def bounds(self, vector: np.ndarray, keep_linear: bool) -> tuple[np.ndarray, np.ndarray]:
+        """With `keep_linear`, a linear part of the kernel stays at least as wide as it started."""
+        signs = keep_linear * self.widens_linear
+        low = np.where(signs > 0, self.start, self._low_at(vector))
+        return low, np.where(signs < 0, self.start, self.high)
+
+    def _low_at(self, vector: np.ndarray) -> np.ndarray:
         """Relative noise keeps an absolute part, or values near zero would outweigh all others."""
         low = self.low.copy()
         if self.noise_offset is not None:

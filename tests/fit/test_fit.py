@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 import sfl_jax as sfl
 from sfl_jax._models import Positivity
@@ -254,3 +255,12 @@ def test_too_little_data_and_tracing_are_refused():
         sfl.fit(sfl.Trajectories(np.arange(5), np.ones((5, 2)) * [1, np.nan]))
     with pytest.raises(TypeError, match="cannot run under"):
         jax.eval_shape(lambda xs: sfl.fit(sfl.Trajectories(np.arange(5), xs)), np.ones(5))
+
+
+def test_damping_is_not_hidden_by_process_noise():
+    # A stationary record looks the same backwards, so a centred regression alone finds no decay.
+    rng, step = np.random.default_rng(0), 0.1
+    kicks = np.sqrt((1 - np.exp(-2 * step)) / 2) * rng.standard_normal(2000)
+    xs = lfilter([1], [1, -np.exp(-step)], kicks)
+    model = sfl.fit(sfl.Trajectories(step * np.arange(2000), xs), kernel=sfl.Polynomial(1))
+    assert (model(1.0) - model(0.0))[0] == pytest.approx(-1, abs=0.3)

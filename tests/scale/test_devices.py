@@ -15,7 +15,7 @@ from tests.scale.worker import QUERIES, calculations, spiral_field, spirals
 
 @cache
 def on_one_device():
-    return calculations(spirals(150, 100))
+    return calculations(spirals(152, 100))
 
 
 def free_port():

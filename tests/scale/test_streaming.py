@@ -77,14 +77,13 @@ def test_several_pieces_at_once_as_on_an_accelerator():
         assert slope == pytest.approx(np.sum(pieces**2) + 3)
 
 
-@pytest.mark.parametrize("refined", [False, True], ids=["solve", "refine"])
-def test_memory_of_a_gradient_does_not_hold_the_features(refined):
+def test_the_gradient_of_solving_and_refining_stores_no_features():
     rank = 512
 
     def loss(lengthscale, data):
         options = {"noise": sfl.Noise(0.02, 0.01), "solver": sfl.LowRank(rank)}
         field = sfl.solve(sfl.make_windows(data), sfl.RBF(lengthscale), **options)
-        return (sfl.refine(data, field, nodes_per_sample=1) if refined else field)(QUERIES).sum()
+        return sfl.refine(data, field, nodes_per_sample=1)(QUERIES).sum()
 
     samples = 1_000_000
     data = sfl.Trajectories(np.arange(samples), np.zeros((samples, 2)))

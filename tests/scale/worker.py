@@ -33,12 +33,16 @@ def prediction(lengthscale, windows, solver):
     return field(QUERIES).sum()
 
 
-def calculations(data):
+def calculations(data, place=lambda xs: xs):
     windows, low_rank = sfl.make_windows(data), sfl.LowRank(12)
+
+    def from_states(scale, ts, xs):
+        return prediction(2.0, sfl.make_windows(sfl.Trajectories(ts, scale * xs)), low_rank)
+
     both = jax.value_and_grad(prediction)
     few = sfl.make_windows(sfl.Trajectories(*truth.runs(count=6, samples=200, noise=0.01)))
     return {
-        "solve": jax.jit(both)(2.0, windows, low_rank),
+        "solve": jax.jit(jax.value_and_grad(from_states))(1.0, *place((data.ts, data.xs))),
         "streamed": both(2.0, jax.device_get(windows), low_rank),
         "iterative": jax.jit(both)(2.0, few, sfl.Iterative(rank=32)),
         "fit": sfl.fit(data, kernel=sfl.Polynomial(1))(QUERIES),
@@ -56,9 +60,9 @@ def main(file, devices, port=None, processes=None, index=None):
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
         )
-    data, mesh = spirals(150, 100), jax.make_mesh((jax.device_count(),), ("data",))
+    data, mesh = spirals(152, 100), jax.make_mesh((jax.device_count(),), ("data",))
     with jax.set_mesh(mesh):
-        results = calculations(data)
+        results = calculations(data, lambda runs: jax.device_put(runs, jax.P("data")))
         text = jax.jit(prediction).lower(2.0, sfl.make_windows(data), sfl.LowRank(12)).as_text()
     np.savez(file, **jax.device_get(results), sums=text.count("all_reduce"), devices=mesh.size)
 

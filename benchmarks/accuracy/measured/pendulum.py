@@ -19,12 +19,12 @@ def fit_single(ts, xs):
 
 
 def fit_double(ts, xs):
-    """Stated: the angles are periodic, and the last two states are their rates."""
+    """Stated: the angles are periodic, and the last two states are roughly their rates."""
     import sfl_jax as sfl
 
     kernel = sfl.Periodic(coords=[0, 1]) * sfl.Polynomial(2, coords=[2, 3])
     known = lambda x: x @ np.eye(4, k=-2)  # noqa: E731
-    return sfl.fit(sfl.Trajectories(ts, xs), kernel=kernel, known=known, learn=[2, 3])
+    return sfl.fit(sfl.Trajectories(ts, xs), kernel=kernel, known=known)
 
 
 def authors_single_pendulum(x):
