@@ -37,7 +37,8 @@ def nodes_at(windows: Windows, states: States) -> Points:
 
 def slopes_and_rates(rates: Rates, points: Points) -> tuple[Jacobians, Float[Array, "points n"]]:
     def shifted(shift: Array) -> tuple[Array, Array]:
-        return (rates(Points(points.x + shift, points.u)),) * 2
+        values = rates(Points(points.x + shift, points.u))
+        return values, values
 
     return jax.jacfwd(shifted, has_aux=True)(jnp.zeros_like(points.x[0]))
 

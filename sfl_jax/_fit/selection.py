@@ -101,8 +101,10 @@ def _one_by_one(
         if not prior.directions[:, output].any():
             chosen.append([])
             continue
-        whitened = _whitened_alone(scored.whitener, forced, problem.labels, np.asarray(output))
-        search = Search(*map(np.asarray, whitened), groups)
+        design, labels = _whitened_alone(
+            scored.whitener, forced, problem.labels, np.asarray(output)
+        )
+        search = Search(np.asarray(design), np.asarray(labels), groups)
         new = search.best_of([constant, old or constant], pool, polished=1)
         if len(new) > _FEW:  # One wrong first choice draws in many more to make up for it.
             starts = search.beam(constant, pool, _BEAM_WIDTH, _FEW)[:3]

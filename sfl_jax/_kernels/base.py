@@ -6,7 +6,6 @@ import operator
 from typing import Any, Literal, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -50,7 +49,7 @@ class AbstractKernel(eqx.Module):
                 "`variance`, or row of `lengthscale`, for each state or one for all."
             )
 
-    def _gram_shape(self, points: Points) -> jax.ShapeDtypeStruct:
+    def _gram_shape(self, points: Points) -> Array:
         return shapes_of(_gram_at_one, self, points)
 
     def feature_shapes(self, centres: Points) -> Features:

@@ -82,7 +82,7 @@ class ImplicitGram(NamedTuple):
         angles = (np.pi * (np.arange(_DEGREE) + 0.5) / _DEGREE).astype(rhs.dtype)
         shifted = 2 * shift / (1 + np.cos(angles))
         waves = np.cos(np.arange(_DEGREE, dtype=rhs.dtype)[:, None] * angles)
-        series = waves @ (shifted * filter(shifted - shift, bound)) * (2 / _DEGREE)
+        series = jnp.matmul(waves, shifted * filter(shifted - shift, bound)) * (2 / _DEGREE)
         inverse = self.inverse(shift)
 
         def clenshaw(pair: tuple[Array, Array], weight: Array) -> tuple[tuple[Array, Array], None]:
@@ -123,7 +123,7 @@ class ImplicitGram(NamedTuple):
 
         That of the approximation is exact. Fixed random probes estimate only the difference.
         """
-        counted = np.arange(self.root.shape[1])[:, None] < rows
+        counted = jnp.arange(self.root.shape[1])[:, None] < rows
         probes = counted * self._probes(len(counted), 0)
         small = self.root.mT @ probes
         rhs = jnp.concatenate([self_product(counted * self.root), small], axis=2)
@@ -148,7 +148,7 @@ class ImplicitGram(NamedTuple):
         places, weights = np.polynomial.legendre.leggauss(_QUADRATURE_NODES)
         grown = _QUADRATURE_RANGE ** ((places + 1) / 2) / (_QUADRATURE_RANGE - 1)
         shares, weights = (
-            np.repeat(x, _PROBES).astype(root.dtype)
+            jnp.asarray(np.repeat(x, _PROBES), root.dtype)
             for x in (grown - 1 / (_QUADRATURE_RANGE - 1), weights * grown)
         )
         blended = self._solver(

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from .._data import Trajectories
 
@@ -20,7 +20,7 @@ class Chain(eqx.Module):
     linked: Bool[Array, " samples"]  # False where a trajectory ends, and in padding.
 
 
-def flatten(data: Trajectories, keep: Int[Array, " samples"], count: Array | int) -> Chain:
+def flatten(data: Trajectories, keep: Any, count: Array | int) -> Chain:
     """The samples at the first `count` flat positions in `keep`, linked within each trajectory.
 
     Data on the host stays there.
