@@ -82,13 +82,14 @@ def test_longer_data_does_not_recompile_fit(caplog):
 @pytest.mark.parametrize("noise", [0.0, 0.02])
 def test_x64_off_gives_the_same_model_and_it_exports(noise):
     xs = truth.runs(bumpy, **SHAPE)[1].reshape(-1, 2).astype(np.float32)
-    expected = error(fitted(bumpy, noise), bumpy, xs.astype(float))
+    ts, measured = truth.runs(bumpy, noise=noise, **SHAPE)
+    ts = ts + 1e6  # Steps that float32 could not hold.
+    expected = error(sfl.fit(sfl.Trajectories(ts, measured)), bumpy, xs.astype(float))
     with jax.enable_x64(False):
-        ts, measured = truth.runs(bumpy, noise=noise, **SHAPE)
-        model = sfl.fit(sfl.Trajectories(ts + 1e6, measured))
+        model = sfl.fit(sfl.Trajectories(ts, measured))
         exported = jax.export.export(jax.jit(lambda x: model(x)))(xs)
         assert exported.call(xs).dtype == np.float32
-        assert error(exported.call, bumpy, xs) == pytest.approx(expected, rel=0.1, abs=2e-7)
+        assert error(exported.call, bumpy, xs) == pytest.approx(expected, rel=1e-3)
         slope = jax.jit(jax.grad(lambda x: model(x)[1]))(xs[5])
         gradient = eqx.filter_grad(lambda m: m(xs[5])[1])(model)
     gap = xs[5, 0] - xs[5, 1]
