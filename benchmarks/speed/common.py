@@ -67,13 +67,9 @@ def header(*names):
 
 def row(*cells):
     def text(cell):
-        return (
-            f"{cell:,}"
-            if isinstance(cell, int)
-            else cell
-            if isinstance(cell, str)
-            else f"{cell:.3g}"
-        )
+        if isinstance(cell, str):
+            return cell
+        return f"{cell:,}" if isinstance(cell, int) else f"{cell:.3g}"
 
     print(f"| {' | '.join(map(text, cells))} |", flush=True)
 
