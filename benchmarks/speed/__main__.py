@@ -21,7 +21,7 @@ def main():
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     for name in options.names or (ON_GPU if options.gpu else ON_CPU):
         module = importlib.import_module(f"{__package__}.{name}")  # Each needs its own peer only.
-        print(f"\n## {name}\n\n{module.__doc__}", flush=True)
+        print(f"\n## {name}\n\n{module.__doc__.strip()}\n", flush=True)
         module.run(options.shrink)
 
 
