@@ -169,6 +169,12 @@ def _cross_validated(system: AbstractSystem) -> Tikhonov:
     lams = largest * jnp.geomspace(
         100 * jnp.finfo(largest.dtype).eps, 0.01, 24, dtype=largest.dtype
     )
-    scores = jax.vmap(lambda lam: system.solve(Tikhonov(lam), eigensystem, with_gcv=True).gcv)(lams)
+
+    def score(lam: Array) -> Array:
+        gcv = system.solve(Tikhonov(lam), eigensystem, with_gcv=True).gcv
+        assert gcv is not None
+        return gcv
+
+    scores = jax.vmap(score)(lams)  # Together, they share one pass over the points.
     # What breaks the law is error, so following the rest more closely than that gains nothing.
     return Tikhonov(jnp.max(jnp.where(scores <= 2 * jnp.nanmin(scores), lams, lams[0])))
