@@ -1,5 +1,6 @@
 """Every test runs in float64. One that takes `dtype` also runs in float32, with x64 off."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,18 @@ os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_compilation_cache_dir", str(ROOT / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+# Tracing makes many objects that stay, and searching them for cycles takes a twelfth of the time.
+gc.set_threshold(100_000)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Linux allows a process 65,530 mappings. Compiled programs use them up, and XLA crashes."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=["float64", "float32"])
