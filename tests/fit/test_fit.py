@@ -23,8 +23,8 @@ def error(model, field=truth.pendulum, xs=FRESH):
 
 
 @cache
-def fitted(field=truth.pendulum, noise=0.02):
-    return sfl.fit(sfl.Trajectories(*truth.runs(field, noise=noise, **SHAPE)))
+def fitted(field=truth.pendulum):
+    return sfl.fit(sfl.Trajectories(*truth.runs(field, noise=0.02, **SHAPE)))
 
 
 def bumpy(x):
