@@ -47,7 +47,7 @@ def test_fit_learns_from_a_table():
     pd.DataFrame(rows, columns=["run", "t", "x", "v"]).to_csv("lab.csv", index=False)
     result = sfl("fit lab.csv --trajectory run --no-plot")
     assert "Rollout error" in result.stdout and "dv/dt = " in result.stdout
-    assert result.stdout == sfl("show lab.sfl").stdout
+    assert result.stdout.endswith(sfl("show lab.sfl").stdout)
     np.testing.assert_allclose(load("lab.sfl")([1.0, 1.0]), [1, -1], atol=0.03)
     assert not Path("lab.png").exists()
 
@@ -65,6 +65,39 @@ def test_fit_passes_its_options_on_and_plots(monkeypatch):
     (data,), options = fit.call_args
     assert (data.state_names, data.input_names, data.input_mode) == (("v", "q"), ("u0",), "smooth")
     assert options == {"order": 1, "hidden": 1, "positive": False, "affine": False}
+
+
+def test_fit_prints_the_role_of_each_column_before_it_starts(monkeypatch):
+    monkeypatch.setattr("sfl_jax._fit.fit", Mock(side_effect=RuntimeError("stopped")))
+    pd.read_csv("runs.csv").assign(notes="").to_csv("runs.csv")
+    assert sfl("fit runs.csv --trajectory run --inputs u0 --input-mode held").stdout == (
+        "Time: 't'\nStates: 'q', 'v'\nInputs: 'u0'\nRun labels: 'run'\n"
+        "Ignored: 'Unnamed: 0', 'notes'\nRuns: 2, with 64 samples in all\n\n"
+    )
+
+
+def test_both_commands_take_several_files_and_the_table_options(monkeypatch):
+    fit = Mock(return_value=load("fitted.sfl"))
+    monkeypatch.setattr("sfl_jax._fit.fit", fit)
+    rows = {"day": "2024-03-01", "at": ["10:00:00", "10:00:01", "10:00:02", "Total"]}
+    for name in ("a.csv.gz", "b.csv"):
+        pd.DataFrame(rows | {"what": "u0", "is": [1, 0, 1, 2]}).to_csv(name, index=False)
+    options = "--time day,at --variable what --value is --skip-rows 5 --time-zone UTC"
+    sfl(f"fit a.csv.gz b.csv --no-plot {options} --missing -999 --missing 0")
+    np.testing.assert_array_equal(fit.call_args.args[0].xs[..., 0], [[1, np.nan, 1]] * 2)
+    assert Path("a.sfl").exists()
+    table = simulated(f"driven.sfl --start 2,0 --table a.csv.gz --table b.csv {options}")
+    assert table["run"].tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_the_options_that_an_error_names_settle_it(monkeypatch):
+    fit = Mock(return_value=load("fitted.sfl"))
+    monkeypatch.setattr("sfl_jax._fit.fit", fit)
+    Path("a.csv").write_text("t,x\n09:00:00,1\n17:00:00,-999\n10:00:00,2\n")
+    assert re.search("`--missing -999`.*`--missing ''`", sfl("fit a.csv").stderr)
+    assert re.search("`--rollover`.*`--no-rollover`", sfl("fit a.csv --missing ''").stderr)
+    sfl("fit a.csv --missing '' --no-rollover --no-plot")
+    assert fit.call_args.args[0].xs.ravel().tolist() == [1, 2, -999]
 
 
 def test_the_demo_finds_the_equations():

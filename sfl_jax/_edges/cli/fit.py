@@ -1,4 +1,5 @@
 import io
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,7 +12,7 @@ from ..._models import Field
 from ..atomic import replacing
 from ..plots import rollouts
 from ..storage import save
-from ..tables import read_table
+from ..tables.options import checked_options
 from . import options
 from .shell import check_outputs, interruptible
 from .show import description
@@ -21,7 +22,9 @@ _PLOT_FORMATS = (".png", ".pdf", ".svg")
 
 def fit(
     context: typer.Context,
-    table: Annotated[Path, Argument(help="A CSV, TSV, Parquet or Excel file.")],
+    tables: Annotated[
+        list[Path], Argument(help="CSV, TSV, Parquet or Excel files, each with its own runs.")
+    ],
     time: options.Time = None,
     states: Annotated[
         list[str] | None, Option(help="The measured columns, as in x,y. By default, all others.")
@@ -44,29 +47,41 @@ def fit(
     ] = None,
     no_plot: Annotated[bool, Option("--no-plot", help="Draw nothing.")] = False,
     force: options.Force = False,
+    variable: options.Variable = None,
+    value: options.Value = None,
+    replicates: options.Replicates = None,
+    missing: options.Missing = None,
+    skip_rows: options.SkipRows = None,
     step: options.Step = None,
     merge: options.Merge = False,
+    rollover: options.Rollover = None,
+    time_zone: options.TimeZone = None,
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     date_format: options.DateFormat = None,
     sheet: options.Sheet = None,
     encoding: options.Encoding = "utf-8-sig",
 ) -> None:
-    """Learn a model from a table: print a report, and write a model file and a plot."""
-    out = out or Path(f"{table.stem}.sfl")
-    check_outputs([out], [table], force)
+    """Learn a model from tables: print a report, and write a model file and a plot."""
+    from ..tables.reading import read  # Not at start-up, which would wait for pandas.
+
+    out = out or Path(re.sub(r"(\.(csv|tsv|txt|dat))?\.[^.]*$", "", tables[0].name) + ".sfl")
+    check_outputs([out], tables, force)
     plot = None if no_plot else plot or out.with_suffix(".png")
-    check_outputs([plot], [table, out.resolve()], force)
+    check_outputs([plot], [*tables, out.resolve()], force)
     if plot is not None and plot.suffix.lower() not in _PLOT_FORMATS:
         raise ValueError(f"`--plot` must end in one of {', '.join(_PLOT_FORMATS)}, got {plot}.")
     with interruptible():
-        data = read_table(
-            table,
+        keywords = checked_options(
             states=options.names(states),
             inputs=options.names(inputs),
             input_mode=input_mode,
             **options.table_options(context.params),
         )
+        data, roles = read(tables, keywords)
+        for role, columns in roles.items():
+            typer.echo(f"{role}: {', '.join(map(repr, columns)) or 'none'}")
+        typer.echo(f"Runs: {len(data.xs)}, with {data.present.sum()} samples in all\n")
         model = _fit.fit(data, order=order, hidden=hidden, positive=positive, affine=affine)
     save(out, model)  # First, so that nothing later can lose the fit.
     typer.echo(f"Saved the model to {out}.", err=True)

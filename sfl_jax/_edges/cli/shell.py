@@ -42,7 +42,9 @@ def _with_flags(message: str, function: Callable[..., None]) -> str:
     def flag(match: re.Match[str]) -> str:
         if match[1] not in options:
             return match[0]
-        return f"`--{match[1].replace('_', '-')} {match[2].removesuffix('True')}".strip() + "`"
+        name = match[1].replace("_", "-")
+        switches = {"": f"`--{name}`", "True": f"`--{name}`", "False": f"`--no-{name}`"}
+        return switches.get(match[2], f"`--{name} {match[2]}`")
 
     return re.sub(r"`(\w+)=([^`]*)`", flag, message)
 
@@ -61,9 +63,9 @@ def interruptible() -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def check_outputs(outputs: list[Path | None], sources: list[Path | None], force: bool) -> None:
+def check_outputs(outputs: list[Path | None], sources: list[Path], force: bool) -> None:
     """Refuse, before any long work, what could not be written or would destroy something."""
-    taken = [source.expanduser() for source in sources if source is not None]
+    taken = [source.expanduser() for source in sources]
     for output in filter(None, outputs):
         target = writable(output)
         if any(_is_same(target, other) for other in taken):

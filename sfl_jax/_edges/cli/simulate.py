@@ -25,7 +25,7 @@ def simulate(
     samples: Annotated[int, Option(min=2, max=10**7, help="Rows up to --until.")] = 201,
     input: Annotated[str | None, Option(help="One constant value per input.")] = None,
     table: Annotated[
-        Path | None,
+        list[Path] | None,
         Option(help="Take the times and inputs from this table and, without --start, the start."),
     ] = None,
     out: Annotated[
@@ -34,8 +34,15 @@ def simulate(
     force: options.Force = False,
     time: options.Time = None,
     trajectory: options.Trajectory = None,
+    variable: options.Variable = None,
+    value: options.Value = None,
+    replicates: options.Replicates = None,
+    missing: options.Missing = None,
+    skip_rows: options.SkipRows = None,
     step: options.Step = None,
     merge: options.Merge = False,
+    rollover: options.Rollover = None,
+    time_zone: options.TimeZone = None,
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     date_format: options.DateFormat = None,
@@ -43,20 +50,20 @@ def simulate(
     encoding: options.Encoding = "utf-8-sig",
 ) -> None:
     """Simulate a saved model, and write the states as CSV."""
-    check_outputs([out], [model, table], force)
-    field, missing = read_field(model)
-    if missing:
+    check_outputs([out], [model, *(table or [])], force)
+    field, code = read_field(model)
+    if code:
         raise ValueError(
             f"{model} uses your own code, so simulate it in Python. Pass `sfl.load` "
-            f"{', '.join(missing)}."
+            f"{', '.join(code)}."
         )
     x0 = None if start is None else _values(start, "--start", field.state_names)
     with interruptible():
-        if table is not None and until is None and input is None:
+        if table and until is None and input is None:
             runs = _recorded_runs(
                 field, table, x0 is not None, options.table_options(context.params)
             )
-        elif table is None and x0 is not None and until is not None and 0 < until < np.inf:
+        elif not table and x0 is not None and until is not None and 0 < until < np.inf:
             us = np.tile(_values(input, "--input", field.input_names), (samples, 1))
             ts = np.linspace(0, until, samples)
             runs = [Run(0.0, ts, np.zeros((samples, 0)), us if us.size else None)]
@@ -92,11 +99,11 @@ def _values(text: str | None, option: str, names: tuple[str, ...]) -> np.ndarray
     return values
 
 
-def _recorded_runs(field: Field, table: Path, has_start: bool, keywords: Any) -> list[Run]:
+def _recorded_runs(field: Field, table: list[Path], has_start: bool, keywords: Any) -> list[Run]:
     if has_start and field.input_names:  # A planned experiment has inputs, but no measurements.
         runs = runs_of(read_table(table, states=field.input_names, **keywords))
         if any(np.isnan(run.xs).any() for run in runs):
-            raise ValueError(f"Some inputs in {table} are empty. Fill them in.")
+            raise ValueError("Some inputs in the table are empty. Fill them in.")
         return [run._replace(us=run.xs) for run in runs]
     measured = None if field.report is None else len(field.report.measurement_noise)
     columns = {"states": field.state_names[:measured], "inputs": field.input_names}

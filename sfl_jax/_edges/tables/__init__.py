@@ -1,11 +1,10 @@
-"""Trajectories from tables. The other files here need pandas, so they load on first use."""
+"""Trajectories from tables. Most files here need pandas, so they load on first use."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from ..._data import InputMode, Trajectories
+from .options import checked_options
 
 Names = str | Sequence[str] | None
 
@@ -13,13 +12,20 @@ Names = str | Sequence[str] | None
 def read_table(
     source: Any,
     *,
-    time: str | None = None,
+    time: Names = None,
     states: Names = None,
     inputs: Names = None,
     input_mode: InputMode | None = None,
     trajectory: Names = None,
+    variable: str | None = None,
+    value: str | None = None,
+    replicates: Literal["runs", "measurements"] | None = None,
+    missing: str | float | Sequence[str | float] | None = None,
+    skip_rows: int | Sequence[int] | None = None,
     step: float | None = None,
     merge: bool = False,
+    rollover: bool | None = None,
+    time_zone: str | None = None,
     separator: str | None = None,
     decimal: Literal[".", ","] | None = None,
     date_format: str | None = None,
@@ -33,56 +39,33 @@ def read_table(
     that settles it.
 
     Args:
-        source: A DataFrame, or the path of a CSV, TSV, Parquet or Excel file.
-        time: The column of times. Dates count in seconds. By default, the one column with a name
-            such as `t`, `time`, `date` or `year`.
-        states: The measured columns. By default, all that have no other role.
+        source: A DataFrame, or the path of a CSV, TSV, Parquet or Excel file. Text files may be
+            compressed. In a list of these, each holds its own runs.
+        time: The column of times, or the columns that together give a date. Dates count in
+            seconds. By default, the one column with a name such as `t`, `time_s` or `date`.
+        states: The measured columns. By default, all that have no other role, except indices,
+            notes and empty columns.
         inputs: The columns of inputs.
         input_mode: Required with `inputs`: `"held"` or `"smooth"`, as in `Trajectories`.
         trajectory: The column, or columns, whose labels tell runs apart. Runs are sorted by them.
+        variable: In a table with one row per measurement, the column that names the quantity.
+        value: In such a table, the column of measurements.
+        replicates: Whether columns that share a name, or are numbered as `OD_1` and `OD_2`, are
+            separate `"runs"` or repeated `"measurements"` of one run.
+        missing: Numbers or words that stand for a missing measurement, such as `-999`. With `""`
+            among them, any other number that looks like such a code is read as measured.
+        skip_rows: Rows to leave out, counted from 1 as in the error messages.
         step: In place of `time`: the constant time from one row to the next.
         merge: Take rows as one run even where they look like several.
+        rollover: For clock times with no date: whether a time that goes back is on the next day.
+        time_zone: Of dates that give none, such as `"Europe/Berlin"`.
         separator: Between the cells of a text file; `" "` is any white space.
         decimal: The decimal mark of numbers that are written as text.
-        date_format: Of times that are written as text, such as `"%d/%m/%Y"`.
+        date_format: Of the times, such as `"%d/%m/%Y"`, or `"number"` if they are not dates.
         sheet: The name of a sheet in a workbook.
         encoding: Of a text file.
     """
-    from .columns import Roles
-    from .runs import check_unused_labels, split_runs
-    from .sources import read_cells
-    from .values import measurements, times
+    keywords = dict(locals())
+    from .reading import read
 
-    if bool(_listed(inputs)) != (input_mode is not None):
-        raise ValueError(
-            "`inputs=` and `input_mode=` go together. Pass `input_mode='held'` if each value "
-            "applies until the next row, or `input_mode='smooth'` for samples of a smooth signal."
-        )
-    if step is not None and (time is not None or not 0 < step < float("inf")):
-        raise ValueError("`step=` must be a positive number, and takes the place of `time=`.")
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"`decimal=` must be '.' or ',', got {decimal!r}.")
-
-    roles = Roles(_listed(time), _listed(states), _listed(inputs), _listed(trajectory))
-    cells, separator = read_cells(source, roles, separator, sheet, encoding)
-    table = roles.select(cells, needs_time=step is None)
-    if not merge:
-        check_unused_labels(table)
-    xs, us, mark = measurements(table, decimal, separator)
-    ts = np.arange(len(xs)) if step else times(table.time.iloc[:, 0], mark, date_format)
-    runs = split_runs(table, ts, xs, merge)
-    ts_by_run = [step * np.arange(len(rows)) if step else ts[rows] for rows in runs]
-    return Trajectories(
-        ts_by_run,
-        [xs[rows] for rows in runs],
-        None if input_mode is None else [us[rows] for rows in runs],
-        input_mode=input_mode,
-        state_names=list(table.states),
-        input_names=list(table.inputs),
-    )
-
-
-def _listed(names: Any) -> list[str]:
-    if names is None:
-        return []
-    return [str(name).strip() for name in ([names] if isinstance(names, str | int) else names)]
+    return read(keywords.pop("source"), checked_options(**keywords))[0]
