@@ -1,5 +1,6 @@
 """The symbolic part of a field, as text."""
 
+import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 class Equations(str):
     """One line per state, in the user's units and names.
 
+    In the text and in the names of terms, backticks enclose a name that is not an identifier, or
+    that is `known` or `kernel`.
+
     Attributes:
         terms: For each state, the coefficient of each term. The constant's name is `"1"`.
         kernel_share: For each state, the RMS of what the terms leave out over the RMS of the
@@ -31,7 +35,8 @@ class Equations(str):
 
 def equations(field: "Field") -> Equations:
     names, centres = field.state_names, field.expansion.centres
-    variables = names + field.input_names
+    variables = _symbols(names + field.input_names)
+    states = variables[: len(names)]
     terms: list[dict[str, float]] = [{} for _ in names]
     explained = np.zeros(centres.x.shape)
 
@@ -43,7 +48,7 @@ def equations(field: "Field") -> Equations:
     if field.baseline is not None:
         explained += np.asarray(jax.device_get(field.baseline)(np.asarray(centres.x)))
         add(np.asarray(field.baseline.offset), "1", 1.0)
-        for name, column in zip(names, np.asarray(field.baseline.matrix).T, strict=True):
+        for name, column in zip(states, np.asarray(field.baseline.matrix).T, strict=True):
             add(column, name, 1.0)
     for library, mixing, weights in _libraries(field):
         coefficients = weights * np.asarray(library.deviations())
@@ -61,10 +66,24 @@ def equations(field: "Field") -> Equations:
     left = np.linalg.norm(total - known - explained, axis=0)
     shares = left / np.maximum(np.linalg.norm(total, axis=0), 1e-300)
     shares[shares < 1e-4] = 0  # Rounding, in float32.
-    result = Equations("\n".join(map(_line, names, terms, shares, np.any(known != 0, axis=0))))
+    result = Equations("\n".join(map(_line, states, terms, shares, np.any(known != 0, axis=0))))
     result.terms = dict(zip(names, terms, strict=True))
     result.kernel_share = dict(zip(names, shares.tolist(), strict=True))
     return result
+
+
+def _symbols(names: tuple[str, ...]) -> list[str]:
+    """Names that cannot be taken for numbers, expressions, our own words or one another."""
+    symbols = []
+    for k, name in enumerate(names):
+        # Escaped, so that a line break or a backtick in a name cannot end it.
+        quoted = "`" + json.dumps(name, ensure_ascii=False)[1:-1].replace("`", "\\`") + "`"
+        if name in names[:k]:
+            symbols.append(f"{quoted}[{names[: k + 1].count(name)}]")
+        else:
+            is_plain = name.isidentifier() and name not in ("known", "kernel")
+            symbols.append(name if is_plain else quoted)
+    return symbols
 
 
 def _line(state: str, terms: dict[str, float], share: float, has_known: bool) -> str:
