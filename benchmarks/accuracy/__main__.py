@@ -16,6 +16,7 @@ from .tables import odebench as odebench_tables
 TABLES = {
     "field": field_tables.tables,
     "held_out": field_tables.tables,
+    "textbook": field_tables.tables,
     "odebench": odebench_tables.tables,
     "measured": measured_tables.tables,
 }
@@ -49,7 +50,7 @@ def all_cases(suite, options):
         return odebench.cases(options.data, options.seeds[0])
     if suite == "measured":
         return measured.cases(options.data, options.seeds[0])
-    return field_suite.cases(f"{suite}_suite.json", options.seeds)
+    return field_suite.cases(suite, options.seeds)
 
 
 def selected_cases(suite, options):

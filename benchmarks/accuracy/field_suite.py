@@ -12,7 +12,7 @@ from .case import SFL, Case, timed
 from .peers import gp_on_derivatives, neural_ode, plain_kernel, sindy
 from .truth import integrate, parse_field
 
-NOISE_PERCENTS = (0, 1, 5)
+NOISE_PERCENTS = {"field": (0, 1, 5), "held_out": (0, 1, 5), "textbook": (2,)}
 TRAJECTORIES = 8
 SAMPLES = 64
 TUNED_PEERS = {
@@ -90,11 +90,11 @@ def make_case(system, noise_percent, seed):
     return Case(f"{system['name']}-noise{noise_percent}", seed, methods)
 
 
-def cases(systems_file, seeds):
-    systems = json.loads(Path(__file__).with_name(systems_file).read_text())
+def cases(suite, seeds):
+    systems = json.loads(Path(__file__).with_name(f"{suite}_suite.json").read_text())
     return [
         make_case(system, noise_percent, seed)
         for seed in seeds
         for system in systems
-        for noise_percent in NOISE_PERCENTS
+        for noise_percent in NOISE_PERCENTS[suite]
     ]

@@ -1,8 +1,8 @@
-"""Measured data. Each module starts with its `fit_*` functions, which state the structure."""
+"""Measured data. Each module loads its data, states its structure and scores its rollouts."""
 
-from . import input_output, mocap, pendulum, small_series
+from . import input_output, lab, mocap, pendulum, small_series
 
 
 def cases(folder, seed):
-    modules = (pendulum, input_output, mocap, small_series)
+    modules = (pendulum, input_output, mocap, small_series, lab)
     return [case for module in modules for case in module.cases(folder, seed)]

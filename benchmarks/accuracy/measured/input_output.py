@@ -11,6 +11,8 @@ from ..rollout import rmse, simulate
 
 # The arrow's amplitude leaves the training range after this many samples.
 ARROW_WITHIN_RANGE = 32_000
+# Of each run of the coupled drives, this many samples train and the rest test.
+DRIVES_TRAINING = 400
 
 
 def fit_silverbox(data):
@@ -34,6 +36,18 @@ def fit_emps(data):
     friction = {"sign(v)": lambda x: jnp.tanh(x[1] / 1e-4)}
     kernel = sfl.Terms(1, custom=friction, coords=[1, 2]) + sfl.RBF(coords=1)
     return sfl.fit(data, order=2, kernel=kernel)
+
+
+def fit_coupled_drives(data):
+    import sfl_jax as sfl
+
+    return sfl.fit(data, hidden=2)
+
+
+def fit_bouc_wen(data):
+    import sfl_jax as sfl
+
+    return sfl.fit(data, order=2, hidden=1)
 
 
 class Record(NamedTuple):
@@ -95,9 +109,30 @@ def score_emps(folder, given=20):
     return {"rmse_mm": 1e3 * rmse(errors, 0), "seconds": seconds}
 
 
+def score_coupled_drives(folder, given=10):
+    import sfl_jax as sfl
+
+    records = load_records(folder / "ced.csv", "held")
+    ts, ys, us = ([record[k][:DRIVES_TRAINING] for record in records.values()] for k in range(3))
+    model, seconds = timed(fit_coupled_drives, sfl.Trajectories(ts, ys, us, input_mode="held"))
+    scores = {}
+    for name, record in records.items():
+        test = Record(*(values[DRIVES_TRAINING:] for values in record[:3]), "held")
+        scores[f"{name}_rmse"] = rmse(free_run_errors(model, test, given), 0)
+    return scores | {"seconds": seconds}
+
+
+def score_bouc_wen(folder, given=300):
+    records = load_records(folder / "bouc_wen.csv", "smooth")
+    model, seconds = timed(fit_bouc_wen, records["train"].trajectories())
+    return {"rmse_m": rmse(free_run_errors(model, records["test"], given), 0), "seconds": seconds}
+
+
 def cases(folder, seed):
     return [
         Case("silverbox", seed, {SFL: partial(score_silverbox, folder)}),
         Case("cascaded_tanks", seed, {SFL: partial(score_cascaded_tanks, folder)}),
         Case("emps", seed, {SFL: partial(score_emps, folder)}),
+        Case("coupled_drives", seed, {SFL: partial(score_coupled_drives, folder)}),
+        Case("bouc_wen", seed, {SFL: partial(score_bouc_wen, folder)}),
     ]

@@ -10,11 +10,22 @@ TARGETS = {
     "silverbox": {"multisine_rmse_mV": 0.30, "arrow_rmse_mV": 0.30, "early_arrow_rmse_mV": None},
     "cascaded_tanks": {"rmse_V": 0.30},
     "emps": {"rmse_mm": 2.6},
+    "coupled_drives": {"low_rmse": 0.10, "high_rmse": 0.09},
+    "bouc_wen": {"rmse_m": 4e-6},
     "mocap09": {"mse": 9.1},
     "mocap35": {"mse": 10.1},
     "mocap39": {"mse": 26.7},
     "lynx_hare": {"rmse": None, "bounded": True},
     "alpha_pinene": {"rmse": None, "bounded": True},
+    "lab_pendulum": {"rmse_rad": 0.030},
+    "lab_heater": {
+        "sin_2_50_run_2_rmse_C": 3.5,
+        "sin_50_50_run_2_rmse_C": 3.7,
+        "step_50_run_3_rmse_C": 1.7,
+    },
+    "lab_theophylline": {"rmse_mg_per_L": 1.68},
+    "lab_paramecia": {"Pc_rmse": 20.9, "Pa_rmse": 17.6},
+    "lab_chemostat": {"algae_rmse": 0.35, "rotifers_rmse": 29.0},
 }
 
 
