@@ -53,7 +53,7 @@ def entries(module, prefix):
                 yield entry(f"{name}.{member}", value, 4)
 
 
-INTERNAL = {"free_rates", "given_rates", "is_narrow", "map_points", "rates"}
+INTERNAL = {"free_rates", "given_rates", "is_narrow", "map_points", "rates", "require_usable"}
 
 
 def page():

@@ -1,109 +1,23 @@
 """Learn dx/dt = f(x) + g(x)u from noisy, irregularly sampled trajectories."""
 
-from . import plot, reference, theory
-from ._data import Trajectories
-from ._edges.storage import load, save
-from ._edges.tables import read_table
-from ._estimators import FilterPath, gcv, gram, neg_log_evidence, refine, smooth, solve, solve_path
-from ._estimators.flow import Flow, solve_flow
-from ._estimators.project import project
-from ._filters import (
-    AbstractFilter,
-    GradientFlow,
-    IteratedTikhonov,
-    Landweber,
-    NuMethod,
-    SpectralCutoff,
-    Tikhonov,
-)
-from ._fit import fit
-from ._kernels import (
-    RBF,
-    AbstractKernel,
-    ControlAffine,
-    CurlFree,
-    DivergenceFree,
-    Equivariant,
-    Matern,
-    Periodic,
-    Points,
-    Polynomial,
-    PortHamiltonian,
-    Projected,
-    Terms,
-)
-from ._models import Field, Report, Rollout
-from ._numerics.trees import trainable
-from ._solvers import AbstractSolver, Exact, Iterative, LowRank, Noise, Penalty
-from ._stencils import (
-    BDF,
-    AbstractStencil,
-    AdamsBashforth,
-    AdamsMoulton,
-    CentredAdams,
-    SavitzkyGolay,
-)
-from ._windows import Windows, make_windows, residual
-from ._windows.observability import observability
+# The public names load on first use, so that the command line starts before JAX does.
+import importlib
+import typing
 
-__all__ = [
-    "BDF",
-    "RBF",
-    "AbstractFilter",
-    "AbstractKernel",
-    "AbstractSolver",
-    "AbstractStencil",
-    "AdamsBashforth",
-    "AdamsMoulton",
-    "CentredAdams",
-    "ControlAffine",
-    "CurlFree",
-    "DivergenceFree",
-    "Equivariant",
-    "Exact",
-    "Field",
-    "FilterPath",
-    "Flow",
-    "GradientFlow",
-    "IteratedTikhonov",
-    "Iterative",
-    "Landweber",
-    "LowRank",
-    "Matern",
-    "Noise",
-    "NuMethod",
-    "Penalty",
-    "Periodic",
-    "Points",
-    "Polynomial",
-    "PortHamiltonian",
-    "Projected",
-    "Report",
-    "Rollout",
-    "SavitzkyGolay",
-    "SpectralCutoff",
-    "Terms",
-    "Tikhonov",
-    "Trajectories",
-    "Windows",
-    "fit",
-    "gcv",
-    "gram",
-    "load",
-    "make_windows",
-    "neg_log_evidence",
-    "observability",
-    "plot",
-    "project",
-    "read_table",
-    "reference",
-    "refine",
-    "residual",
-    "save",
-    "smooth",
-    "solve",
-    "solve_flow",
-    "solve_path",
-    "theory",
-    "trainable",
-]
+if typing.TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        # The first use may be under `jit`, which must not trace what libraries do on import.
+        with importlib.import_module("jax").core.eval_context():
+            api = importlib.import_module("._api", __name__)
+        globals().update({key: getattr(api, key) for key in ("__all__", *api.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -3,19 +3,23 @@
 import abc
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from ._numerics.trees import floating, log_positive, require_count
+from ._numerics.hyperparameters import AbstractTunable
+from ._numerics.trees import floating, is_traced, log_positive, require_count
 
 Spectrum = Float[Array, "*shape"]
 
 
-class AbstractFilter(eqx.Module):
-    """A function `g(s)` of the spectrum.
+class AbstractFilter(AbstractTunable):
+    """A function `g(s)` of the spectrum. A new one needs `on_spectrum`, `strength` and
+    `qualification`.
 
     Attributes:
         qualification: The largest source exponent `r` from which the filter still gains.
@@ -41,7 +45,8 @@ class AbstractFilter(eqx.Module):
         """The filter's `lam`: the eigenvalue below which it stops inverting."""
 
     @abc.abstractmethod
-    def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum: ...
+    def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
+        """`g` at each eigenvalue. It and its slope must be finite from 0 to `bound`."""
 
     def __call__(self, spectrum: ArrayLike, bound: ArrayLike = 1.0) -> Spectrum:
         """`g(spectrum)`. `bound` is the largest eigenvalue; it sets an iterative filter's step."""
@@ -117,47 +122,69 @@ class GradientFlow(_AbstractThreshold):
 class SpectralCutoff(_AbstractThreshold):
     """Invert the eigenvalues from `lam` up and drop the rest.
 
-    The result is piecewise constant in `lam`, so its gradient in `lam` is zero: choose `lam`
-    with `solve_path`.
+    Args:
+        lam: Where the edge is.
+        softness: The width of the edge in `log s`, up to 0.5: an eigenvalue is kept by the share
+            `sigmoid(log(s / lam) / softness)`. A hard edge has a gradient of zero in `lam`; 0.25
+            is a good value for tuning it.
     """
 
-    def __init__(self, lam: ArrayLike):
+    softness: float = eqx.field(static=True)
+
+    def __init__(self, lam: ArrayLike, softness: float = 0.0):
+        if not 0 <= softness <= 0.5:
+            raise ValueError(f"`softness` must lie between 0 and 0.5, got {softness}.")
         self.log_lam = log_positive(lam, "lam")
+        self.softness = float(softness)
 
     @property
     def qualification(self) -> float:
-        return math.inf
+        return 1 / self.softness if self.softness else math.inf
 
     @property
-    def lipschitz_exponent(self) -> None:
-        return None
+    def lipschitz_exponent(self) -> float | None:
+        return 1.0 if self.softness else None
 
     def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
         kept = spectrum >= self.lam
-        return jnp.where(kept, 1 / jnp.where(kept, spectrum, 1), 0)
+        above = jnp.where(kept, spectrum, self.lam)
+        if not self.softness:
+            return jnp.where(kept, 1 / above, 0)
+        # Each side raises a ratio below one to the power, so that neither overflows.
+        power, below = 1 / self.softness, jnp.where(kept, 1, spectrum / self.lam)
+        falling = 1 / above / (1 + (self.lam / above) ** power)
+        return jnp.where(kept, falling, below ** (power - 1) / (1 + below**power) / self.lam)
 
 
 class Landweber(AbstractFilter):
-    """Gradient descent with step `1 / bound`. `iterations` has no gradient."""
+    """Gradient descent with step `1 / bound`: `(1 - (1 - s / bound)^iterations) / s`.
 
-    iterations: int = eqx.field(static=True)
+    `iterations` is any real number from 1 up, and has a gradient.
+    """
 
-    def __check_init__(self):
-        require_count(self.iterations, "iterations")
+    log_iterations: Float[Array, "*filters"]
+
+    def __init__(self, iterations: ArrayLike):
+        self.log_iterations = self._logarithm(iterations, "iterations")
+
+    def _logarithm(self, value: Any, name: str) -> Array:
+        if not is_traced(value) and not np.all(np.asarray(value) >= 1):
+            raise ValueError(f"`iterations` must be at least 1, got {value}.")
+        return log_positive(value, name)
+
+    @property
+    def iterations(self) -> Float[Array, "*filters"]:
+        return jnp.exp(self.log_iterations)
 
     @property
     def qualification(self) -> float:
         return math.inf
 
-    def strength(self, bound: ArrayLike = 1.0) -> Float[Array, ""]:
-        return floating(bound) / self.iterations
+    def strength(self, bound: ArrayLike = 1.0) -> Float[Array, "*filters"]:
+        return bound / self.iterations
 
     def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
         return _one_minus_power(-spectrum / bound, self.iterations) / bound
-
-    def iterate(self, times: Callable[[Array], Array], rhs: Array) -> Array:
-        """The filter applied to `rhs`, for an operator `times` with its spectrum in [0, 1]."""
-        return lax.fori_loop(1, self.iterations, lambda _, last: last + rhs - times(last), rhs)
 
 
 class NuMethod(AbstractFilter):
@@ -215,11 +242,13 @@ def _expm1_ratio(x: Array) -> Array:
     return jnp.where(small, 1 + tiny * (1 / 2 + tiny * (1 / 6 + tiny / 24)), jnp.expm1(rest) / rest)
 
 
-def _one_minus_power(x: Array, count: int) -> Array:
+def _one_minus_power(x: Array, count: int | Array) -> Array:
     """`((1 + x)^count - 1) / x` on [-1, 0], smooth through both ends."""
     small, far = _near_zero(x), x < -0.5
     inner = jnp.where(small | far, -0.5, x)
     log_ratio = jnp.where(small, 1 - x * (1 / 2 - x * (1 / 3 - x / 4)), jnp.log1p(inner) / inner)
     near = count * log_ratio * _expm1_ratio(count * log_ratio * x)
     outer = jnp.where(far, x, -1)
-    return jnp.where(far, ((1 + outer) ** count - 1) / outer, near)
+    # A real power has no slope at zero, so the base stays a rounding error above it.
+    base = 1 + outer + lax.stop_gradient(jnp.maximum(jnp.finfo(x.dtype).eps / 2 - (1 + outer), 0))
+    return jnp.where(far, (base**count - 1) / outer, near)

@@ -19,6 +19,7 @@ EXACT = {
         1,
     ),
     "cutoff": (lambda: sfl.SpectralCutoff(0.25), [2, 0, 0], math.inf, None),
+    "soft": (lambda: sfl.SpectralCutoff(0.25, 0.5), [8 / 5, 8 / 5, 0], 2, 1),
     "nu": (lambda: sfl.NuMethod(2, 1), [72 / 35, 102 / 35, 16 / 5], 1, 1),
 }
 call = jax.jit(lambda filter, spectrum: filter(spectrum))
@@ -40,6 +41,14 @@ def test_nu_method_leaves_a_jacobi_polynomial(nu):
     s = np.linspace(0, 1, 50)
     expected = eval_jacobi(9, 2 * nu - 0.5, -0.5, 1 - 2 * s) / eval_jacobi(9, 2 * nu - 0.5, -0.5, 1)
     np.testing.assert_allclose(1 - s * call(sfl.NuMethod(9, nu), s), expected, atol=1e-12)
+
+
+def test_landweber_takes_a_real_count():
+    s, count = np.array([1e-9, 0.3, 0.9, 1]), 2.5
+    np.testing.assert_allclose(call(sfl.Landweber(count), s), (1 - (1 - s) ** count) / s, rtol=1e-6)
+    slope = jax.jacrev(lambda count: sfl.Landweber(count)(s))(count)
+    expected = -((1 - s[:3]) ** count) * np.log1p(-s[:3]) / s[:3]
+    np.testing.assert_allclose(slope, [*expected, 0], atol=1e-12)
 
 
 def test_slopes_are_right_at_both_ends_of_the_spectrum(dtype):

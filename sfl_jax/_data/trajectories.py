@@ -2,13 +2,14 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.status import MESSAGES, Status, failure_unless, first_failure
-from .._numerics.trees import is_traced
+from .._numerics.trees import is_traced, replace
 from .layout import padded_stack
 
 InputMode = Literal["held", "smooth"]
@@ -96,6 +97,26 @@ class Trajectories(eqx.Module):
         self.input_mode = input_mode
         self.state_names = _names(state_names, xs, "x", states.shape[-1])
         self.input_names = _names(input_names, us, "u", 0 if inputs is None else inputs.shape[-1])
+
+    def __len__(self) -> int:
+        return len(self.present)
+
+    def __getitem__(self, index: Any) -> "Trajectories":
+        """Some of the runs, by a number, a slice, a mask or an array of numbers, which may be
+        traced. One run is still a stack.
+        """
+        if isinstance(index, tuple) or np.ndim(index) > 1:
+            raise IndexError(
+                "Trajectories take one list of runs, as in `data[indices]`. To choose samples, "
+                "construct new ones from parts of `data.ts` and `data.xs`."
+            )
+        traced = is_traced(index)
+        if not isinstance(index, slice):
+            # NumPy refuses a run that does not exist, where JAX would take the last one.
+            index = jnp.atleast_1d(index) if traced else np.arange(len(self))[np.atleast_1d(index)]
+        by_run = replace(self, status=None)
+        by_run = jax.tree.map(lambda x: (jnp.asarray(x) if traced else x)[index], by_run)
+        return replace(by_run, status=self.status)
 
     @property
     def ts(self) -> Float[Array, "runs time"]:

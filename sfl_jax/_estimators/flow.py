@@ -14,8 +14,8 @@ from .._kernels import AbstractKernel, Points
 from .._models import Field
 from .._models.field import with_channels
 from .._numerics.compiling import compiled
-from .._numerics.status import first_failure, raise_on_failure
-from .._numerics.trees import fixed, floating, is_traced, log_positive, replace
+from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
+from .._numerics.trees import fixed, floating, log_positive, replace
 from .._solvers import AbstractSolver, Expansion, Noise
 from .._stencils import AbstractStencil, CentredAdams
 from .._windows import Chain, Windows, windows_on
@@ -71,7 +71,7 @@ class Flow(eqx.Module):
 
         `ratios` are the step ratios that lead up to `h`, oldest first; by default all 1.
         """
-        raise_on_failure(self.rate.status)
+        self.rate.require_usable()
         inputs = self.kernel.inputs
         if (u is None) != (inputs == 0):
             call = "flow(x, h, u)" if inputs else "flow(x, h)"
@@ -101,7 +101,7 @@ class Flow(eqx.Module):
             filter: For `"windows"`: by default the flow's own, with the flow's `noise`.
             solver: For `"windows"`: as in `solve`.
         """
-        raise_on_failure(self.rate.status)
+        self.rate.require_usable()
         if method == "windows":
             expect(stencil, AbstractStencil | None, "stencil", "such as `sfl.CentredAdams(4)`")
             windows, recipe = _composed_windows(self, stencil or CentredAdams(4)), self.rate.recipe
@@ -114,8 +114,11 @@ class Flow(eqx.Module):
                 "The 'limit' lift solves nothing: it takes no stencil, filter or solver."
             )
         else:
-            _require_varied(self.law.steps)
-            field = replace(self.rate, expansion=_at_zero_step(self))
+            steps = self.law.steps
+            varied = jnp.ptp(steps) >= _LEAST_STEP_SPREAD * jnp.max(steps)
+            status = first_failure(self.rate.status, failure_unless(varied, Status.ONE_STEP_SIZE))
+            raise_on_failure(status)
+            field = replace(self.rate, expansion=_at_zero_step(self), status=status)
         # A posterior would treat the flow as data, and so understate the uncertainty.
         names = self.rate.input_names[: self.kernel.inputs]
         return replace(field, posterior=None, input_mode=self.input_mode, input_names=names)
@@ -160,14 +163,6 @@ def _advance(rate: Field, x: Array, h: Array, u: Array, log_ratios: Array) -> Ar
     batch = jnp.broadcast_shapes(*(part.shape[:-1] for part in parts))
     timed = jnp.concatenate([jnp.broadcast_to(z, batch + z.shape[-1:]) for z in parts], axis=-1)
     return x + h[..., None].astype(x.dtype) * rate(x, timed.astype(x.dtype))
-
-
-def _require_varied(steps: Array) -> None:
-    if not is_traced(steps) and np.ptp(np.asarray(steps)) < _LEAST_STEP_SPREAD * np.max(steps):
-        raise ValueError(
-            "The 'limit' lift extrapolates to a step of zero, but the data has one step size, so "
-            "it would be accurate to first order only. Use `flow.lift('windows')`."
-        )
 
 
 @compiled

@@ -1,6 +1,6 @@
 """One regression on the windows, and the objectives that score it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -12,6 +12,7 @@ from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points, check_laws
 from .._models import Field, Recipe
 from .._numerics.compiling import compiled
+from .._numerics.isolation import isolated
 from .._numerics.status import failure_unless, first_failure, raise_on_failure
 from .._numerics.trees import as_dtype, as_module, is_staging, precise, replace
 from .._solvers import (
@@ -98,20 +99,19 @@ class Regression(NamedTuple):
         large = self.windows.on_host and len(self.windows.labels) > SEGMENT_ROWS
         return large and isinstance(self.solver, LowRank | None) and not is_staging()
 
-    def system(self) -> AbstractSystem:
-        assert self.solver is not None
+    def segments(self) -> Segments:
         if not self.is_streamed:
-            return self.solver.assemble(self.problem(), self.kernel)
+            return Segments.of(self.problem())
+        pieces = host_segments(self.windows, SEGMENT_ROWS)
+        return Segments(_ProblemOf(self.known, self.noise), pieces, self.count, self.penalty)
+
+    def system(self) -> AbstractSystem:
         windows, solver = self.windows, self.solver
-        assert isinstance(solver, LowRank)
+        assert solver is not None
+        if not (self.is_streamed and isinstance(solver, LowRank)):
+            return solver.assemble(self.problem(), self.kernel)
         solver = solver.with_centres(windows.nodes, windows.used)
-        segments = Segments(
-            _ProblemOf(self.known, self.noise),
-            host_segments(windows, SEGMENT_ROWS),
-            self.count,
-            self.penalty,
-        )
-        return solver.assemble_segments(segments, self.kernel)
+        return solver.assemble_segments(self.segments(), self.kernel)
 
     def resolved(self, filter: AbstractFilter | None) -> AbstractFilter:
         """No filter means the posterior mean."""
@@ -153,9 +153,9 @@ class Regression(NamedTuple):
         return jnp.where(status == 0, value, jnp.inf), status
 
 
-def _compiled_unless_streamed(fn: Callable[..., T]) -> Callable[..., T]:
+def compiled_unless_streamed(fn: Callable[..., T]) -> Callable[..., T]:
     """One program would take all the windows to the device, so streaming runs step by step."""
-    whole, stepwise = compiled(fn), precise(fn)
+    whole, stepwise = compiled(isolated(fn)), precise(fn)
     return lambda regression, *rest: (stepwise if regression.is_streamed else whole)(
         regression, *rest
     )
@@ -201,7 +201,7 @@ def solve(
     return field
 
 
-@_compiled_unless_streamed
+@compiled_unless_streamed
 def _solve(regression: Regression, filter: AbstractFilter | None) -> Field:
     regression = regression.prepared()
     return regression.field(regression.system().solve(regression.resolved(filter)), filter)
@@ -215,7 +215,7 @@ def gram(windows: Windows, kernel: AbstractKernel) -> Float[Array, "..."]:
     return _gram(Regression.checked(windows, kernel, None, None, Exact()))
 
 
-@_compiled_unless_streamed
+@compiled
 def _gram(regression: Regression) -> Array:
     regression = regression.prepared()
     (rows, states), kind = (
@@ -249,7 +249,7 @@ def gcv(
     return value
 
 
-@_compiled_unless_streamed
+@compiled_unless_streamed
 def _gcv(regression: Regression, filter: AbstractFilter | None) -> tuple[Array, Array]:
     regression = regression.prepared()
     score = regression.system().solve(regression.resolved(filter), with_gcv=True).gcv
@@ -278,94 +278,7 @@ def neg_log_evidence(
     return value
 
 
-@_compiled_unless_streamed
+@compiled_unless_streamed
 def _neg_log_evidence(regression: Regression) -> tuple[Array, Array]:
     regression = regression.prepared()
     return regression.score(regression.system().neg_log_evidence())
-
-
-class FilterPath(eqx.Module):
-    """The fields of several filters. `path[k]` is the k-th.
-
-    Attributes:
-        gcv: The score of each.
-        spectrum: The eigenvalues that the filters act on, largest first; one row per output
-            if the outputs have different Gram matrices.
-    """
-
-    first: Field
-    coefficients: Float[Array, "filters groups size shared"]
-    added: tuple[Array, ...]  # The coefficients of each expansion's added parts.
-    status: Array
-    gcv: Float[Array, " filters"]
-    spectrum: Float[Array, "groups size"]
-
-    def __len__(self) -> int:
-        return len(self.gcv)
-
-    def __iter__(self):
-        return (self[k] for k in range(len(self)))
-
-    def __getitem__(self, index: Any) -> Field:
-        expansion = self.first.expansion
-        added = tuple(
-            replace(part, coefficients=coefficients[index])
-            for part, coefficients in zip(expansion.added, self.added, strict=True)
-        )
-        expansion = replace(expansion, coefficients=self.coefficients[index], added=added)
-        return replace(self.first, expansion=expansion, status=self.status[index])
-
-    def best(self) -> Field:
-        """The field with the lowest `gcv`."""
-        return self[jnp.argmin(self.gcv)]
-
-
-def solve_path(
-    windows: Windows,
-    kernel: AbstractKernel,
-    filters: AbstractFilter | Sequence[AbstractFilter],
-    *,
-    known: Known = None,
-    noise: Noise | None = None,
-    penalty: Penalty | None = None,
-    solver: AbstractSolver | None = None,
-) -> FilterPath:
-    """`solve` and `gcv` for many filters, from one eigendecomposition.
-
-    `filters` is one filter with an array of `lam`, or a list of any filters. The fields carry no
-    posterior: for that, call `solve` with the filter you choose.
-    """
-    filters = [filters] if isinstance(filters, AbstractFilter) else list(filters)
-    if not filters:
-        raise ValueError("`filters` is empty.")
-    path = _solve_path(Regression.checked(windows, kernel, known, noise, solver, penalty), filters)
-    raise_on_failure(path.status)
-    return path
-
-
-@_compiled_unless_streamed
-def _solve_path(regression: Regression, filters: list[AbstractFilter]) -> FilterPath:
-    regression = regression.prepared()
-    system = regression.system()
-    eigensystem = system.eigensystem()
-
-    def run(filter: AbstractFilter) -> Solution:
-        return system.solve(regression.resolved(filter), eigensystem, with_gcv=True)
-
-    def scored(filter: AbstractFilter) -> tuple[Any, ...]:
-        expansion, _, score, _ = run(filter)
-        assert score is not None
-        coefficients = expansion.coefficients
-        added = tuple(part.coefficients for part in expansion.added)
-        return coefficients, added, regression.status(coefficients), regression.score(score)[0]
-
-    stacks = [jax.tree.map(jnp.atleast_1d, filter) for filter in filters]
-    parts = [jax.vmap(scored, axis_size=_length(stack))(stack) for stack in stacks]
-    first = run(jax.tree.map(lambda leaf: leaf[0], stacks[0]))._replace(posterior=None)
-    coefficients, added, status, scores = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
-    field = regression.field(first, None)
-    return FilterPath(field, coefficients, added, status, scores, eigensystem.values[:, ::-1])
-
-
-def _length(stack: AbstractFilter) -> int:
-    return max((len(leaf) for leaf in jax.tree.leaves(stack)), default=1)

@@ -12,6 +12,7 @@ from .._kernels.stationary import squared_distances
 from .._models import Field
 from .._numerics.band import Band, pad_axis
 from .._numerics.compiling import compiled
+from .._numerics.isolation import isolated
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
 from .._numerics.trees import as_dtype, replace
 from .._numerics.wide_trees import with_remainder
@@ -65,6 +66,7 @@ def project(
 
 
 @compiled
+@isolated
 def _project(
     field: Field,
     kernel: AbstractKernel,

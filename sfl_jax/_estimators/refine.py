@@ -13,6 +13,7 @@ from .._filters import Tikhonov
 from .._models import Field
 from .._numerics.compiling import compiled
 from .._numerics.fixed_point import fixed_point
+from .._numerics.isolation import isolated
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
 from .._numerics.streaming import fold
 from .._numerics.trees import as_dtype, replace, require_count
@@ -133,6 +134,7 @@ def _slopes(model: Field, piece: Any) -> tuple[None, Array]:
 
 
 @compiled
+@isolated
 def _refine(
     data: Trajectories,
     field: Field,

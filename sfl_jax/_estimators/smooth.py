@@ -12,10 +12,11 @@ from .._data import Trajectories
 from .._kernels import Points
 from .._models import Field, runge_kutta_step
 from .._numerics.compiling import compiled
+from .._numerics.device import has_float64
+from .._numerics.isolation import isolated
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
 from .._numerics.streaming import fold
 from .._numerics.trees import as_dtype, is_traced, replace
-from .._numerics.widen import has_float64
 from .._solvers import SEGMENT_ROWS, Noise
 from .._stencils import CentredAdams
 from .._windows import Chain
@@ -64,6 +65,7 @@ def smooth(
 
 
 @compiled
+@isolated
 def _smooth(
     data: Trajectories, field: Field, noise: Noise | None, budget: int | None
 ) -> tuple[Array, Array]:

@@ -186,7 +186,7 @@ def _solved(
     filter: AbstractFilter | None,
 ) -> tuple[Expansion, Any]:
     system = LowRankSystem.of_sums(basis, sums, count, penalty and penalty.summed_over(count))
-    expansion, posterior, _, _ = system.solve(filter or Tikhonov(1 / count))
+    expansion, posterior, *_ = system.solve(filter or Tikhonov(1 / count))
     return part.in_whole(expansion, kernel), posterior
 
 

@@ -16,7 +16,7 @@ from .._numerics.trees import replace
 from .._solvers import Expansion
 from .._solvers.centres import farthest_points
 from .layout import Layout, adapted_layout
-from .marginal import implicit_part, tilted_step
+from .marginal import log_volume, noise_log_determinant, tilted_step
 from .optimise import Trial, minimise
 from .parts import Part
 from .step import Estimate, Hyperparameters, Scored, linearise, scored_step
@@ -27,6 +27,7 @@ OUTLIER_DEVIATIONS = 4.5
 LEAST_OUTLIER = 0.01
 # The tilt follows its latest value by this share, because whole steps overshoot.
 _TILT_SHARE = 0.4
+_CORRECTION_SHARES = (1.0, 1 / 4, 1 / 16)
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,11 @@ class Candidate:
         return value - self._log_volume() if np.isfinite(value) else np.inf
 
     def _log_volume(self) -> float:
-        """The log determinant that turns the density of the equations into that of the path.
-
-        It is constant while tuning, but without it a comparison would penalise damping.
-        """
-        windows, slopes = jax.device_get((self.layout.windows, self.estimate.slopes))
+        """It is constant while tuning, but without it a comparison would penalise damping."""
+        slopes = np.asarray(self.estimate.slopes)
         if self.estimate.units is not None:  # Each state's equations count on their own.
             slopes = np.diagonal(slopes, axis1=1, axis2=2)[..., None, None]
-        change = implicit_part(windows, slopes)
-        return float(np.linalg.slogdet(np.eye(change.shape[-1]) - change)[1].sum())
+        return log_volume(self.layout.windows, slopes)
 
     @cached_property
     def freedom(self) -> float:
@@ -135,9 +132,38 @@ class Candidate:
         expansion, states, cost, tilt = tilted_step(
             *place, posterior.precision, self.tilt, np.asarray(_TILT_SHARE)
         )
-        value = float(scored.neg_log_evidence) + float(cost)
-        scored = scored._replace(neg_log_evidence=value, expansion=expansion, states=states)
-        return replace(self, tilt=tilt), scored
+        plain, cost = scored.expansion, float(cost)
+
+        def partly(share: float) -> Expansion:
+            weights = _between(plain.coefficients, expansion.coefficients, share)
+            return replace(plain, coefficients=weights)
+
+        share = 1.0
+        if not cost < scored.posterior.precision.shape[-1] / 2:  # Further than a posterior draw.
+            share = self._descending_share(partly, cost)
+        if share == 0:
+            return self.averaging(), scored
+        scored = scored._replace(
+            neg_log_evidence=float(scored.neg_log_evidence) + share**2 * cost,
+            expansion=partly(share),
+            states=_between(scored.states, states, share),
+        )
+        return replace(self, tilt=share * np.asarray(tilt)), scored
+
+    def _descending_share(self, field: Callable[[float], Expansion], cost: float) -> float:
+        """The share of a correction that lowers the averaged objective.
+
+        The tilt is only that objective's slope. Where the data holds the weights loosely, a whole
+        step along it leads far past the minimum, and the next slope is steeper still.
+        """
+
+        def objective(share: float) -> float:
+            estimate, layout = replace(self.estimate, expansion=field(share)), self.layout
+            value, slopes = noise_log_determinant(estimate, layout.grid, layout.windows)
+            return share**2 * cost + float(value) / 2 - log_volume(layout.windows, slopes)
+
+        without = objective(0.0)
+        return next((share for share in _CORRECTION_SHARES if objective(share) < without), 0.0)
 
     def moved(self, scored: Scored, share: float) -> "Candidate":
         """Take the new field, and `share` of the way to the new states."""
@@ -254,6 +280,10 @@ class Candidate:
         nodes, used = self.layout.nodes(self.estimate.states)
         rank = rank or len(self.estimate.centres)
         return self.changed(centres=pick_centres(nodes, used, rank, self.hyper.kernel))
+
+
+def _between(start: Any, end: Any, share: float) -> np.ndarray:
+    return (1 - share) * np.asarray(start) + share * np.asarray(end)
 
 
 def pick_centres(nodes: Points, used: np.ndarray, rank: int, kernel: AbstractKernel) -> Points:

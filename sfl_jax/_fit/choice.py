@@ -13,8 +13,8 @@ from .sparse import sparse_candidate, with_finer_nodes
 from .tuning import noise_shares
 from .validation import make_pieces, rollout_error
 
-# A candidate whose squared rollout error is this many times the best one's is out.
-_ROLLOUT_RATIO = 2.0
+# A candidate whose rollout error is this many times the best one's is out.
+ROLLOUT_MARGIN = 2**0.5
 # Nats per output. The smooth kernel's evidence is a maximum over its hyperparameters, where the
 # sparse model's is an average.
 _TUNING_COST = 3.0
@@ -109,7 +109,7 @@ def _is_decisive(sparse: Candidate, rough: Candidate, prior: Prior) -> bool:
 
 def _winner(candidates: dict[str, Candidate], errors: dict[str, float], prior: Prior) -> str:
     """Rollouts rule candidates out, and the evidence ranks the rest."""
-    limit = min(np.sqrt(_ROLLOUT_RATIO) * min(errors.values()), errors["first pass"])
+    limit = min(ROLLOUT_MARGIN * min(errors.values()), errors["first pass"])
     # The first pass ignores the Jacobian, so its evidence is not comparable: it is a last resort.
     handicap = {"first pass": np.inf, "smooth": _TUNING_COST * (1 + len(prior.amplitude))}
     eligible = [name for name in candidates if errors[name] <= limit]

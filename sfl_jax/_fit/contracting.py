@@ -55,22 +55,28 @@ class Split(NamedTuple):
 
     def error(self, candidate: Candidate, refine: bool = True) -> float:
         """Solve again on the training part alone, and roll out on the other."""
-        current = replace(candidate, layout=self.training)
-        current = current.changed(distrust=np.zeros(self.training.grid.measured.shape))
-        current = current.unlearned().recentred()
-        current = current if current.tilt is None else current.averaging()
-        for _ in range(_REFIT_STEPS if refine else 1):
-            current, scored = current.corrected(current.evaluate())
-            current = current.moved(scored, 0.5)
+        distrust = np.zeros(self.training.grid.measured.shape)
+        current = replace(candidate, layout=self.training).changed(distrust=distrust)
+        current = _solved_afresh(current, _REFIT_STEPS if refine else 1)
         starts = self.validation.grid.chain.xs
         return rollout_error(replace(current, layout=self.validation), self.pieces, starts)
 
 
+def _solved_afresh(candidate: Candidate, steps: int) -> Candidate:
+    """With its hyperparameters alone: its states, field and tilt belong to another problem."""
+    current = candidate.unlearned().recentred()
+    current = current if current.tilt is None else current.averaging()
+    for _ in range(steps):
+        current, scored = current.corrected(current.evaluate())
+        current = current.moved(scored, 0.5)
+    return current
+
+
 def contracting_candidate(smooth: Candidate, prior: Prior, split: Split) -> tuple[Candidate, float]:
-    """The best setting, solved on all the data, and its held-out error."""
+    """The best setting, solved on all the data as it was on a part, and its held-out error."""
     trials = [_with_setting(smooth, prior, *s) for s in itertools.product(_PULLS, _LENGTHSCALES)]
     errors = [split.error(trial) for trial in trials]
-    return trials[int(np.argmin(errors))].settled(6), min(errors)
+    return _solved_afresh(trials[int(np.argmin(errors))], _REFIT_STEPS), min(errors)
 
 
 def _with_setting(smooth: Candidate, prior: Prior, pull: float, lengthscale: float) -> Candidate:

@@ -9,7 +9,6 @@ from .._data import Trajectories
 from .._filters import AbstractFilter
 from .._kernels.polynomial import monomial_factors
 from .._models import CANDIDATES, Field, Positivity, Recipe, Report
-from .._numerics.status import MESSAGES, Status
 from .._numerics.trees import replace
 from .._solvers import AbstractSolver, LowRank
 from .all_data import AllData, Tally
@@ -39,8 +38,6 @@ def finished_model(
     expansion, posterior = best.estimate.expansion, best.scored.posterior
     if posterior is not None and best.part is not Part.WHOLE:
         posterior = best.part.posterior_in_whole(posterior, expansion)
-    if not np.isfinite(expansion.coefficients).all():
-        raise RuntimeError(MESSAGES[Status.FACTORISATION_FAILED])
 
     names = _state_names(data.state_names, order, len(recording.spread))
     positivity = None
@@ -141,6 +138,7 @@ def _report(
     scores = {name: candidate.score for name, candidate in choice.candidates.items()}
     figures: dict[str, Any] = {
         "chosen": CANDIDATES.index(choice.name),
+        "model_error": np.nan,  # Measured once the model is whole.
         "rollout_errors": [choice.errors.get(name, 0.0) for name in CANDIDATES],
         "neg_log_evidences": [scores.get(name, 0.0) for name in CANDIDATES],
         "tried": [name in choice.errors for name in CANDIDATES],

@@ -1,10 +1,8 @@
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from .._data import Trajectories
 from .._estimators.linear import check_penalty, expect
@@ -12,20 +10,22 @@ from .._estimators.separated import MOST_COUPLED_STATES
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
 from .._models import Field
+from .._numerics.device import has_float64
 from .._numerics.status import raise_on_failure
 from .._numerics.trees import as_dtype, as_module, is_traced, require_count
-from .._numerics.widen import has_float64
-from .._solvers import AbstractSolver, LowRank, Noise
+from .._solvers import AbstractSolver, Exact, LowRank, Noise
 from .._stencils import AbstractStencil
 from .all_data import agreed
-from .choice import best_candidate
+from .choice import Choice, best_candidate
 from .finish import finished_model
 from .growth import final_rank, with_rank
-from .layout import default_stencil, first_layout, tuning_size
+from .layout import default_stencil, first_layout, tuning_size, usual_parts
 from .prior import make_prior
 from .progress import progress_bar
 from .recording import Recording, record
 from .smooth import untrained
+from .threads import one_blas_thread
+from .verification import verified_model
 
 MOST_STATES = 100
 # Past this, coupling the states is slow, and used only for what needs it.
@@ -102,11 +102,10 @@ def fit(
 
     mesh = None if (mesh := jax.sharding.get_mesh()).empty else mesh
     caller_has_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
-    # The host's matrices are small, and idle BLAS threads would spin on the cores that XLA needs.
     with (
         jax.enable_x64(caller_has_x64 or has_float64()),
         progress_bar(progress) as bar,
-        _blas_controller().limit(limits=1, user_api="blas"),
+        one_blas_thread(),
         jax.set_mesh(None),  # Only the passes over all the data are worth sharing out.
     ):
         known, kernel, penalty, noise, filter, solver = as_dtype(
@@ -123,31 +122,28 @@ def fit(
         outputs, size, _ = prior.coefficient_shape(recording.scales.sample)
         most_nodes = tuning_size(states, size * (outputs if coupled else 1))
         layout = first_layout(recording, stencil or default_stencil(recording), most_nodes)
+        if isinstance(solver, Exact):  # It would otherwise refuse only after all the tuning.
+            is_whole = layout.recording is recording
+            nodes = (
+                layout.size if is_whole else usual_parts(recording, layout.windows.stencil).sum()
+            )
+            solver.require_room(int(nodes) * states, 1, layout.grid.measured.dtype)
         start = untrained(layout, prior, noise, known, penalty, bar.update)
         # On a part of the data, the nodes must stay as the whole will have them.
         most_nodes = most_nodes if layout.recording is recording and coupled else None
         choice = best_candidate(start, prior, most_nodes, bar.set_description_str)
         bar.set_description_str("Finishing")
         rank = prior.rank if solver is not None else final_rank(prior, len(recording.guess))
-        choice = with_rank(choice, prior, rank, is_last=layout.recording is recording)
         kept_positive = invariants if positive else None
-        model = finished_model(
-            choice,
-            prior._replace(rank=rank),
-            recording,
-            data,
-            order,
-            filter,
-            solver,
-            kept_positive,
-            mesh,
-        )
-        model = agreed(model, mesh)
-    return jax.tree.map(_on_device, model if caller_has_x64 else model.narrowed())
 
+        def finish(choice: Choice) -> tuple[Field, Choice]:
+            choice = with_rank(choice, prior, rank, is_last=layout.recording is recording)
+            given = data, order, filter, solver, kept_positive, mesh
+            model = finished_model(choice, prior._replace(rank=rank), recording, *given)
+            return model, choice
 
-# Finding the loaded libraries takes as long as several steps.
-_blas_controller = functools.cache(ThreadpoolController)
+        model = agreed(verified_model(choice, finish, narrow=not caller_has_x64), mesh)
+    return jax.tree.map(_on_device, model)
 
 
 def _couples(recording: Recording, kernel: Any, penalty: Any, solver: Any, invariants: int) -> bool:

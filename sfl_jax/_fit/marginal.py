@@ -81,3 +81,19 @@ def tilted_step(
     field = replace(plain, coefficients=plain.coefficients - basis.expansion(change).coefficients)
     states = estimate.linearised(grid, windows)[0].smoothed(field(nodes), whiten)
     return field, states, jnp.vdot(slope, change) / 2, tilt
+
+
+@compiled
+def noise_log_determinant(
+    estimate: Estimate, grid: Grid, windows: Windows
+) -> tuple[Array, Jacobians]:
+    """`log det C` with the Jacobians of the estimate's own field, and those Jacobians."""
+    slopes, _ = estimate.slopes_and_slack(windows)
+    problem = replace(estimate, slopes=slopes).linearised(grid, windows)[0].problem
+    return jnp.asarray(problem.whitener(coupled=True).log_determinant(1)), slopes
+
+
+def log_volume(windows: Windows, slopes: Any) -> float:
+    """The log determinant that turns the density of the equations into that of the path."""
+    change = implicit_part(*jax.device_get((windows, slopes)))
+    return float(np.linalg.slogdet(np.eye(change.shape[-1]) - change)[1].sum())

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from .._estimators.grid import Grid
 from .._kernels import Points
-from .._models import runge_kutta_step
+from .._models import Field, runge_kutta_step
 from .._numerics.compiling import compiled
 from .._numerics.lagrange import interpolate
 from .._numerics.trees import replace
@@ -61,18 +61,27 @@ def make_pieces(layout: Layout, overlapping: bool = False) -> Pieces:
     return Pieces(first, last, float(np.median(ts[last] - ts[first])))
 
 
-def rollout_error(candidate: Candidate, pieces: Pieces, starts: Any = None) -> float:
+def rollout_error(
+    candidate: Candidate, pieces: Pieces, starts: Any = None, model: Field | None = None
+) -> float:
     """The RMS gap from the trusted measurements, over the spread, of rollouts from `starts`.
 
-    By default they start from the candidate's own estimate of the states.
+    By default they start from the candidate's own estimate of the states. A finished `model` takes
+    the place of the candidate's field.
     """
     grid, estimate = candidate.layout.grid, candidate.estimate
     padding = (0, _MOST_PIECES - len(pieces.first))
     in_sample = starts is None
     starts = estimate.states if in_sample else starts
     ends = np.pad(pieces.first, padding), np.pad(pieces.last, padding)
-    model = replace(estimate, slopes=None, slack=None)
-    misses, counts = _misses(model, grid, starts, *ends, _substeps(candidate))
+    if model is None:
+        field = replace(estimate, slopes=None, slack=None)
+    else:  # Without its names, which would each need a compilation.
+        unused = dict.fromkeys(("posterior", "recipe", "report"))
+        field = replace(model, state_names=(), input_names=(), **unused)
+    trusted = (np.asarray(grid.counts) > 0) & (np.asarray(estimate.distrust) == 0)
+    place = grid, trusted, estimate.spread, starts, *ends
+    misses, counts = _misses(field, *place, _substeps(candidate))
     # Akaike's allowance for what the model has fitted of the noise.
     measured = float(np.sum(np.asarray(grid.counts) > 0))
     fitted = min(candidate.freedom / measured, 0.9) if in_sample else 0
@@ -89,9 +98,16 @@ def _substeps(candidate: Candidate) -> np.ndarray:
 
 @compiled
 def _misses(
-    estimate: Estimate, grid: Grid, starts: Array, first: Array, last: Array, substeps: Array
+    field: Estimate | Field,
+    grid: Grid,
+    trusted: Array,
+    spread: Array,
+    starts: Array,
+    first: Array,
+    last: Array,
+    substeps: Array,
 ) -> Any:
-    chain, spread = grid.chain, estimate.spread
+    chain = grid.chain
     middle = following = chain.us
     if grid.input_mode == "smooth":
 
@@ -101,7 +117,6 @@ def _misses(
 
         middle = jax.vmap(halfway)(jnp.arange(len(chain.us)), *run_bounds(chain.linked))
         following = jnp.roll(chain.us, -1, axis=0)
-    trusted = (grid.counts > 0) & (estimate.distrust == 0)
 
     def advance(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         xs, total, count = state
@@ -111,7 +126,7 @@ def _misses(
             """Per interval, at a share `s` of the way through it."""
             us = (1 - s) * ((1 - 2 * s) * chain.us[node] + 4 * s * middle[node])
             us += s * (2 * s - 1) * following[node]
-            return chain.steps[node, None] * estimate.rates(Points(xs, us))
+            return chain.steps[node, None] * field.rates(Points(xs, us))
 
         h = 1 / substeps.astype(xs.dtype)
         xs = lax.fori_loop(0, substeps, lambda j, xs: runge_kutta_step(rate, j * h, xs, h), xs)

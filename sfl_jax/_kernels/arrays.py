@@ -1,5 +1,6 @@
 """What kernels take and return."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.trees import needs_two
+from .._numerics.trees import Function, accepts, needs_two
 
 Rates = Float[Array, "points n"]
 Weights = Float[Array, "groups size shared"]
@@ -28,7 +29,7 @@ class Points(eqx.Module):
         return Points(self.x[index], self.u[index])
 
     @property
-    def joined(self) -> Float[Array, "points n+m"]:
+    def joined(self) -> Float[Array, "points coordinates"]:
         return jnp.concatenate([self.x, self.u], axis=-1)
 
     def without_inputs(self) -> "Points":
@@ -37,6 +38,7 @@ class Points(eqx.Module):
     def evaluate(self, field: Callable[..., Any]) -> Float[Array, "points n"]:
         """A user's `field(x)` or `field(x, u)` at every point. Without inputs, either will do."""
         arguments = (self.x, self.u) if self.u.shape[1] or needs_two(field) else (self.x,)
+        _check_signature(field, len(arguments))
         values = jax.vmap(lambda *point: jnp.asarray(field(*point), self.x.dtype))(*arguments)
         if values.size != self.x.size:
             raise ValueError(
@@ -44,6 +46,22 @@ class Points(eqx.Module):
                 f"but it returned shape {values.shape[1:]}."
             )
         return values.reshape(self.x.shape)
+
+
+def _check_signature(field: Callable[..., Any], arguments: int) -> None:
+    names = list(inspect.signature(field.fn if isinstance(field, Function) else field).parameters)
+    # With a default for `args`, or without it, a function of time would take the state for `t`.
+    if names[:1] in (["t"], ["time"]) or (accepts(field, 3) and not accepts(field, arguments)):
+        raise TypeError(
+            f"The function takes ({', '.join(names)}), as for Diffrax or SciPy. Here a field is "
+            "`f(x)`, or `f(x, u)` with inputs. Wrap it, as in `lambda x: f(0.0, x, args)`. If it "
+            "depends on time, give the time as an input."
+        )
+    if not accepts(field, arguments):
+        raise TypeError(
+            f"The function takes ({', '.join(names)}), but it must take "
+            + ("the state and the inputs, `f(x, u)`." if arguments == 2 else "the state, `f(x)`.")
+        )
 
 
 class Scales(NamedTuple):

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._numerics.trees import floating, precise, replace, shapes_of
+from .._numerics.hyperparameters import AbstractTunable
+from .._numerics.trees import floating, log_positive, precise, replace, shapes_of
 from .arrays import (
     Features,
     Points,
@@ -24,8 +25,16 @@ from .arrays import (
 )
 
 
-class AbstractKernel(eqx.Module):
-    """A prior over fields `F(x, u)`. A new kernel needs only `gram`."""
+class AbstractKernel(AbstractTunable):
+    """A prior over fields `F(x, u)`. A new kernel needs only `gram`.
+
+    Kernels add and multiply, and `2.0 * kernel` has twice the variance.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in {"gram", "features", "combined"} & vars(cls).keys():
+            setattr(cls, name, precise(vars(cls)[name]))
 
     @abc.abstractmethod
     def gram(self, a: Points, b: Points) -> Array:
@@ -96,8 +105,20 @@ class AbstractKernel(eqx.Module):
     def __add__(self, other: "AbstractKernel") -> "Sum":
         return Sum((self, other)) if isinstance(other, AbstractKernel) else NotImplemented
 
-    def __mul__(self, other: "AbstractKernel") -> "Product":
-        return Product((self, other)) if isinstance(other, AbstractKernel) else NotImplemented
+    def __mul__(self, other: "AbstractKernel | ArrayLike") -> "AbstractKernel":
+        if isinstance(other, AbstractKernel):
+            return Product((self, other))
+        if not eqx.is_array_like(other):
+            return NotImplemented
+        if np.ndim(other):
+            raise ValueError("A kernel can be multiplied by one number. Use `variance=` for more.")
+        return self._with_more_variance(log_positive(other, "factor"))
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None  # A NumPy number on the left then leaves the product to the kernel.
+
+    def _with_more_variance(self, log_factor: Array) -> "AbstractKernel":
+        return Scaled(self, log_factor)
 
 
 def _gram_at_one(kernel: AbstractKernel, points: Points) -> Array:
@@ -153,6 +174,9 @@ class Sum(AbstractKernel):
     def input_degree(self, states: int, inputs: int) -> float:
         return max(part.input_degree(states, inputs) for part in self.parts)
 
+    def _with_more_variance(self, log_factor: Array) -> AbstractKernel:
+        return Sum(tuple(part._with_more_variance(log_factor) for part in self.parts))
+
     def scaled_to(self, scales: Scales) -> Self:
         return replace(self, parts=tuple(part.scaled_to(scales) for part in self.parts))
 
@@ -168,6 +192,9 @@ class Product(AbstractKernel):
     def input_degree(self, states: int, inputs: int) -> float:
         return sum(factor.input_degree(states, inputs) for factor in self.factors)
 
+    def _with_more_variance(self, log_factor: Array) -> AbstractKernel:
+        return Product((self.factors[0]._with_more_variance(log_factor), self.factors[1]))
+
     def scaled_to(self, scales: Scales) -> Self:
         # One factor carries the amplitude, and the other is scalar.
         carrier = int(self.factors[1].kind(scales.sample) == "matrix")
@@ -176,6 +203,28 @@ class Product(AbstractKernel):
             for k, factor in enumerate(self.factors)
         )
         return replace(self, factors=factors)
+
+
+class Scaled(AbstractKernel):
+    """A number times a kernel that has no variance of its own to take it in."""
+
+    kernel: AbstractKernel
+    log_variance: Float[Array, ""]
+
+    def gram(self, a: Points, b: Points) -> Array:
+        return jnp.exp(self.log_variance) * self.kernel.gram(a, b)
+
+    def input_degree(self, states: int, inputs: int) -> float:
+        return self.kernel.input_degree(states, inputs)
+
+    def scaled_to(self, scales: Scales) -> Self:
+        return replace(self, kernel=self.kernel.scaled_to(scales))
+
+
+def with_more_variance(kernel: Any, log_factor: Array) -> Any:
+    """For a kernel with a `log_variance`."""
+    log_variance = kernel.log_variance
+    return replace(kernel, log_variance=log_variance + log_factor.astype(log_variance.dtype))
 
 
 def per_output(value: Float[Array, "*outputs"]) -> Array:

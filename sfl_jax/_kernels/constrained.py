@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from .._numerics.trees import log_positive, replace
 from .arrays import Features, Points, Scales
 from .base import AbstractKernel
-from .parts import walk
+from .parts import walk, with_more_variance_in_parts
 from .stationary import RBF
 from .structure import ControlAffine
 
@@ -31,6 +31,8 @@ class AbstractConstrained(AbstractKernel):
     def __init__(self, drift: AbstractKernel, gain: AbstractKernel | None, is_sized: bool):
         self.drift, self.gain, self.is_sized = drift, gain, is_sized
         self.log_input_scale = log_positive(1.0, "input_scale")
+
+    _with_more_variance = with_more_variance_in_parts
 
     def _whole(self, inputs: int) -> AbstractKernel:
         if not inputs or self.gain is None:

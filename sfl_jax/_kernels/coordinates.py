@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._numerics.trees import log_positive, replace
 from .arrays import Points, Scales
-from .base import AbstractKernel
+from .base import AbstractKernel, with_more_variance
 
 Coords = int | Sequence[int] | None
 
@@ -57,6 +57,8 @@ class AbstractScaledKernel(AbstractKernel):
     @property
     def variance(self) -> Array:
         return jnp.exp(self.log_variance)
+
+    _with_more_variance = with_more_variance
 
     def select(self, points: Points) -> Float[Array, "points d"]:
         joined = points.joined

@@ -15,7 +15,7 @@ from .._numerics.trees import replace
 from .arrays import Features, Points, Scales
 from .base import AbstractKernel
 from .constrained import AbstractConstrained, kernel_or_default
-from .parts import walk
+from .parts import walk, with_more_variance_in_parts
 from .stationary import Matern
 
 # Entry `[j, p, a, i]` is what the slope of potential `p` along `x_j` adds to `F_i` at point `a`.
@@ -60,6 +60,8 @@ class Gradients(AbstractKernel):
         self._potentials(a)
         slopes = _slopes(lambda b: self.kernel.gram(a, b).reshape(-1, len(a), len(b)), b)
         return jnp.sum(slopes[..., None] * self.coupling(b)[:, :, None], axis=0)
+
+    _with_more_variance = with_more_variance_in_parts
 
     def gram(self, a: Points, b: Points) -> Array:
         slopes = _slopes(lambda a: self.potential_gram(a, b), a)

@@ -1,5 +1,6 @@
 """Fields that store, exchange and dissipate an energy."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, Self, cast
 
@@ -26,7 +27,7 @@ MatrixField = Callable[[Float[Array, " n"]], Any]
 
 # Relative to the entries; float32 data must pass.
 _TOLERANCE = 1e-5
-# A learned R starts at this share of J: light damping.
+# `fit` starts a learned R at this share of J: light damping.
 _FIRST_DAMPING = 0.03
 # A linear oscillator moves the same however its damping is split between position and momentum.
 # Friction acts on momenta, so positions start with this much less.
@@ -40,12 +41,30 @@ class _Constant(eqx.Module):
         return self.matrix
 
 
-class _LearnedDamping(eqx.Module):
-    """`R = U D Uᵀ` with `U` unit upper triangular, which is positive definite for any leaves."""
+class _AbstractDamping(eqx.Module):
+    """A constant `R` that is positive semidefinite for any leaves."""
 
     log_diagonal: Float[Array, "*n"]
     shear: Float[Array, " pairs"]
     units: Float[Array, "*n"] = fixed()  # Of the root of each diagonal entry.
+
+    @property
+    @abc.abstractmethod
+    def matrix(self) -> Array:
+        """A number in place of a matrix while the number of states is not known."""
+
+    def _upper(self) -> Matrix:
+        states = len(self.log_diagonal)
+        identity = jnp.eye(states, dtype=self.shear.dtype)
+        return identity.at[np.triu_indices(states, 1)].set(self.shear)
+
+    def __call__(self, x: Array) -> Matrix:
+        matrix = self.matrix
+        return matrix if matrix.ndim else matrix * jnp.eye(len(x), dtype=x.dtype)
+
+
+class _LearnedDamping(_AbstractDamping):
+    """`R = S U Uᵀ S`, with `S` positive and diagonal and `U` unit upper triangular."""
 
     @classmethod
     def suited_to(cls, exchange: Float[Array, "points n n"], spread: Any) -> "_LearnedDamping":
@@ -61,18 +80,30 @@ class _LearnedDamping(eqx.Module):
     @property
     @precise
     def matrix(self) -> Array:
-        deviations = jnp.exp(self.log_diagonal / 2)
-        if not deviations.ndim:  # The number of states is not known yet.
-            return (self.units * deviations) ** 2
-        states = len(deviations)
-        upper = jnp.eye(states, dtype=deviations.dtype).at[np.triu_indices(states, 1)]
+        deviations = self.units * jnp.exp(self.log_diagonal / 2)
+        if not deviations.ndim:
+            return deviations**2
         # Scaling the rows keeps a row that is nearly undamped nearly zero.
-        root = (self.units * deviations)[:, None] * upper.set(self.shear)
+        root = deviations[:, None] * self._upper()
         return root @ root.T
 
-    def __call__(self, x: Array) -> Matrix:
-        matrix = self.matrix
-        return matrix if matrix.ndim else matrix * jnp.eye(len(x), dtype=x.dtype)
+    def from_zero(self) -> "_DampingFromZero":
+        units = self.units * jnp.exp(self.log_diagonal / 2)
+        return _DampingFromZero(jnp.zeros_like(units), self.shear, units)
+
+
+class _DampingFromZero(_AbstractDamping):
+    """`R = S U D Uᵀ S` with `D = |exp(log_diagonal) - 1|`: zero at the start, but not flat."""
+
+    @property
+    @precise
+    def matrix(self) -> Array:
+        growth = jnp.expm1(self.log_diagonal)
+        diagonal = jnp.where(growth >= 0, growth, -growth)
+        if not diagonal.ndim:
+            return self.units**2 * diagonal
+        root = self.units[:, None] * self._upper()
+        return (root * diagonal[None]) @ root.T
 
 
 _suited_damping = compiled(_LearnedDamping.suited_to)
@@ -97,7 +128,7 @@ class _Structure(eqx.Module):
     R: MatrixField
 
     def __call__(self, points: Points) -> Coupling:
-        is_constant = all(isinstance(m, _Constant | _LearnedDamping) for m in (self.J, self.R))
+        is_constant = all(isinstance(m, _Constant | _AbstractDamping) for m in (self.J, self.R))
         xs = points.x[:1] if is_constant else points.x
         matrices = _on_points(self.J, "J", xs) - _on_points(self.R, "R", xs)
         return jnp.moveaxis(matrices, 2, 0)[:, None]
@@ -148,7 +179,7 @@ class PortHamiltonian(AbstractConstrained):
         J: A skew-symmetric matrix, or a function `J(x)` that gives one.
         R: A positive semidefinite matrix, or a function `R(x)`; zeros conserve the energy. If
             omitted, it is a constant matrix that is learned as a length scale is: by `fit`, or
-            by your own descent on `neg_log_evidence`. `solve` alone leaves it at its start.
+            by your own descent on `neg_log_evidence`. It starts at zero, where `solve` leaves it.
         kernel: The prior of `H`. By default `RBF()`, to which `fit` adds a quadratic, and both
             again in each state alone: energies are often sums of such terms.
         gain: With inputs, the kernel of each column of `g`; `RBF()` by default.
@@ -167,9 +198,9 @@ class PortHamiltonian(AbstractConstrained):
             damping = _as_matrix_field(R, "R", _require_semidefinite)
         elif isinstance(exchange, _Constant):
             matrix = exchange.matrix
-            damping = _suited_damping(matrix[None], np.ones(len(matrix), matrix.dtype))
+            damping = _suited_damping(matrix[None], np.ones(len(matrix), matrix.dtype)).from_zero()
         else:
-            damping = _LearnedDamping(*map(floating, (np.log(_FIRST_DAMPING), np.zeros(0), 1.0)))
+            damping = _DampingFromZero(*map(floating, (0.0, np.zeros(0), _FIRST_DAMPING**0.5)))
         drift = Gradients(kernel_or_default(kernel, "kernel"), _Structure(exchange, damping))
         super().__init__(drift, kernel_or_default(gain, "gain"), kernel is not None)
 
@@ -187,6 +218,12 @@ class PortHamiltonian(AbstractConstrained):
         """The matrix, whether given or learned, or the function that was given."""
         return _readable(self._structure.R)
 
+    def __pdoc__(self, **options: Any) -> Any:
+        energy = cast(Gradients, self.drift).kernel
+        return self._printed(
+            {"J": self.J, "R": self.R, "kernel": energy, "gain": self.gain}, options
+        )
+
     def check_law(self, points: Points) -> None:
         for name, check in (("J", _require_skew), ("R", _require_semidefinite)):
             if callable(matrix := getattr(self, name)):
@@ -198,7 +235,7 @@ class PortHamiltonian(AbstractConstrained):
         drift, structure = self.drift, self._structure
         if not self.is_sized:
             drift = replace(drift, kernel=energy_prior(scales.states))
-        if isinstance(structure.R, _LearnedDamping):
+        if isinstance(structure.R, _AbstractDamping):
             exchange = _on_points(structure.J, "J", scales.sample.x)
             damping = _suited_damping(exchange, scales.spread[: scales.states])
             drift = replace(drift, coupling=_Structure(structure.J, damping))
@@ -212,7 +249,7 @@ def energy_prior(states: int) -> AbstractKernel:
 
 
 def _readable(matrix: MatrixField) -> Any:
-    return matrix.matrix if isinstance(matrix, _Constant | _LearnedDamping) else matrix
+    return matrix.matrix if isinstance(matrix, _Constant | _AbstractDamping) else matrix
 
 
 class _Energy(AbstractKernel):

@@ -48,3 +48,8 @@ class Silent(AbstractKernel):
 
     def is_finite(self, states: int, inputs: int) -> bool:
         return self.kernel.is_finite(states, inputs)
+
+
+def with_more_variance_in_parts(kernel: K, log_factor: Array) -> K:
+    """For a kernel that is linear in its parts, so that it keeps its type and its structure."""
+    return map_parts(lambda part: part._with_more_variance(log_factor), kernel)

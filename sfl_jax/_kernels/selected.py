@@ -32,7 +32,7 @@ class SelectedTerms(AbstractTerms):
     centre: Float[Array, " variables"] = fixed()
     affine: bool = eqx.field(static=True)
 
-    def _variables(self, points: Points) -> Float[Array, "variables+1 points"]:
+    def _variables(self, points: Points) -> Float[Array, "factors points"]:
         w = (points.joined / self.unit).T
         return jnp.concatenate([jnp.ones_like(w[:1]), w])
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .._numerics.trees import fixed, floating, log_positive, replace
 from .arrays import Features, Points, Rates, Scales, Weights, as_matrix, concatenate
 from .base import AbstractKernel, add_grams, multiply_grams
+from .parts import with_more_variance_in_parts
 from .stationary import RBF
 
 
@@ -39,6 +40,8 @@ class ControlAffine(AbstractKernel):
         self.gain = self.drift if gain is None else gain
         self.log_input_scale = log_positive(input_scale, "input_scale")
         self.input_centre = floating(input_centre)
+
+    _with_more_variance = with_more_variance_in_parts
 
     def _inputs(self, points: Points) -> Float[Array, "points m"]:
         if points.u.shape[1] == 0:
@@ -91,6 +94,8 @@ class Projected(AbstractKernel):
             raise ValueError(
                 f"`matrix` must have shape (states, outputs), got {self.matrix.shape}."
             )
+
+    _with_more_variance = with_more_variance_in_parts
 
     def gram(self, a: Points, b: Points) -> Array:
         inner = as_matrix(self.kernel.gram(a, b), self.matrix.shape[1])

@@ -15,6 +15,7 @@ from .._numerics.trees import fixed, floating, is_traced, replace
 from .arrays import Features, Points, Scales, as_matrix
 from .base import AbstractKernel
 from .constrained import AbstractConstrained, kernel_or_default
+from .parts import with_more_variance_in_parts
 from .structure import ControlAffine
 
 # Relative to the entries; float32 matrices must pass.
@@ -49,6 +50,8 @@ class Symmetrised(AbstractKernel):
 
         elements = self.on_states, self.inverses, self.on_inputs
         return lax.map(jax.checkpoint(pulled_back), elements).mean(axis=0)
+
+    _with_more_variance = with_more_variance_in_parts
 
     def gram(self, a: Points, b: Points) -> Array:
         def one_sided(a: Points) -> Array:

@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .._numerics.compiling import cold_program
 from .._numerics.trees import fixed, log_positive, needs_two, replace, require_count
 from .arrays import Features, Points, Rates, Scales, Weights, finite_features, unless_idle
-from .base import AbstractKernel, per_output
+from .base import AbstractKernel, per_output, with_more_variance
 from .coordinates import Coords, as_coords, chosen
 from .polynomial import monomial_factors, monomials
 
@@ -97,6 +97,8 @@ class Terms(AbstractTerms):
         self.degree, self.trig, self.coords = degree, trig, as_coords(coords)
         self.custom_names, self.custom = tuple(custom), tuple(custom.values())
         self.affine = False
+
+    _with_more_variance = with_more_variance
 
     def factors(self, variables: int) -> np.ndarray:
         """The monomials, as indices into `[1, states, inputs]`."""

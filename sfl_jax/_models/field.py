@@ -14,10 +14,12 @@ from .._data import InputMode
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points, energy_kernel, has_energy, normals_from
 from .._numerics.compiling import compiled
+from .._numerics.device import has_float64
+from .._numerics.isolation import constant_unless
 from .._numerics.status import describe, raise_on_failure
 from .._numerics.trees import as_dtype, fixed, floating, is_traced, precise, replace
 from .._numerics.wide_trees import first_largest, with_remainder
-from .._numerics.widen import has_float64, plus_remainder, remainder_of, widened
+from .._numerics.widen import plus_remainder, remainder_of, widened
 from .._solvers import AbstractSolver, Expansion, Noise, Penalty
 from .._stencils import AbstractStencil
 from .constraints import Baseline, Positivity
@@ -94,6 +96,15 @@ class Field(eqx.Module):
         """Whether it holds more digits than a program with the present x64 setting can."""
         return self.remainder is not None and jax.dtypes.canonicalize_dtype(float) == np.float32
 
+    def require_usable(self) -> None:
+        if np.ndim(self.status):
+            raise ValueError(
+                f"This is a batch of fields of shape {np.shape(self.status)}, as `vmap` returns. "
+                "Use it under `vmap` too, as in `jax.vmap(lambda field: field(x))(fields)`, or "
+                "take one with `jax.tree.map(lambda leaf: leaf[0], fields)`."
+            )
+        raise_on_failure(self.status)
+
     def given_rates(self, points: Points) -> Float[Array, "points n"]:
         """The part of the field that is not learned."""
         rates = jnp.zeros_like(points.x) if self.baseline is None else self.baseline(points.x)
@@ -123,17 +134,24 @@ class Field(eqx.Module):
 
     def equations(self) -> Equations:
         """The symbolic part of the field, and the share that is left to the kernel."""
-        raise_on_failure(self.status)
+        self.require_usable()
         with jax.enable_x64(has_float64()):
             return equations(self.widened())
 
-    def __call__(self, x: ArrayLike, u: ArrayLike | None = None) -> Float[Array, "*batch n"]:
+    def __call__(
+        self, x: ArrayLike, u: ArrayLike | None = None, *args: Any
+    ) -> Float[Array, "*batch n"]:
         """`dx/dt`. `x` and `u` may have leading batch axes, which broadcast."""
+        if args:
+            raise TypeError(
+                "A model is called as `model(x)` or `model(x, u)`. For Diffrax's `(t, y, args)`, "
+                "use `diffrax.ODETerm(model.vector_field)`."
+            )
         return self.map_points(Field.rates, x, u)
 
     def map_points(self, fn: Callable[..., Array], x: ArrayLike, u: ArrayLike | None) -> Array:
         """`fn(field, points)` over the caller's batch, in bounded memory and the caller's dtype."""
-        raise_on_failure(self.status)
+        self.require_usable()
         states, inputs = len(self.state_names), len(self.input_names)
         if (u is None) != (inputs == 0):
             raise ValueError(
@@ -192,7 +210,7 @@ class Field(eqx.Module):
         return _sample(self, key)
 
     def _require_posterior(self) -> None:
-        raise_on_failure(self.status)
+        self.require_usable()
         if self.posterior is not None:
             return
         filter = self.recipe.filter
@@ -233,7 +251,7 @@ class Field(eqx.Module):
             max_steps: Give up after this many steps.
             adjoint: How Diffrax differentiates the adaptive steps. The default is reverse-only.
         """
-        raise_on_failure(self.status)
+        self.require_usable()
         rollout = simulate(
             self,
             with_channels(floating(x0), len(self.state_names), "x0", "states"),
@@ -305,7 +323,7 @@ def _in_float64(fn: Callable[..., Array], field: Field, points: Points) -> Array
 
 @compiled
 def _map_points(fn: Callable[..., Array], field: Field, x: Array, u: Array | None) -> Array:
-    u = x[..., :0] if u is None else u
+    field, x, u = constant_unless(field.ok, (field, x, x[..., :0] if u is None else u))
     batch = jnp.broadcast_shapes(x.shape[:-1], u.shape[:-1])
     size = int(np.prod(batch))
     flat = (jnp.broadcast_to(z, batch + z.shape[-1:]).reshape(size, z.shape[-1]) for z in (x, u))

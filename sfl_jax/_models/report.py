@@ -14,16 +14,18 @@ class Report(eqx.Module):
     """Everything is an array, so that two fits of the same shape share their compiled code.
 
     Attributes:
-        rollout_errors: Of each of `CANDIDATES`: the RMS gap between rollouts and measurements,
-            over each state's spread. It includes the measurement noise.
+        model_error: Of the model that was returned, on the training data: the RMS gap between
+            rollouts and measurements, over each state's spread. It includes the measurement noise.
+        rollout_errors: The same for each of `CANDIDATES`, as they were when compared.
         neg_log_evidences: Of each candidate, in nats. That of the first pass is not comparable.
         tried: Which candidates were fitted; the figures of the others are zero.
-        held_out: Whether the rollouts ran on data that the candidates were not solved on.
+        held_out: Whether they were compared on data that they were not solved on.
         horizon: The typical duration of a rollout.
         excitation: The share of each input's size that no smooth function of the state explains.
     """
 
     chosen: Int[Array, ""]
+    model_error: Float[Array, ""]
     rollout_errors: Float[Array, " candidates"]
     neg_log_evidences: Float[Array, " candidates"]
     tried: Bool[Array, " candidates"]
@@ -49,8 +51,8 @@ class Report(eqx.Module):
 
     @property
     def rollout_error(self) -> float:
-        """Of the chosen model."""
-        return float(np.asarray(self.rollout_errors)[int(self.chosen)])
+        """`model_error` as a number."""
+        return float(self.model_error)
 
     @property
     def warnings(self) -> list[str]:
@@ -60,7 +62,7 @@ class Report(eqx.Module):
             for name, share in zip(self.input_names, np.asarray(self.excitation), strict=True)
             if share < _LEAST_EXCITATION
         ]
-        if self.rollout_error > 0.5:
+        if max(self.rollout_error, np.asarray(self.rollout_errors)[int(self.chosen)]) > 0.5:
             found.append(
                 "Rollouts explain little of the data. It may be very noisy, too coarsely sampled, "
                 "or driven by something unmeasured: consider `order=2`, `hidden=` or inputs."
@@ -73,12 +75,12 @@ class Report(eqx.Module):
         lines = [
             f"Chose the {self.choice} model.",
             f"Rollout error: {self.rollout_error:.3g} of each state's spread, noise included, "
-            f"over {float(self.horizon):.3g} time units of {where} data.",
+            f"over {float(self.horizon):.3g} time units of training data.",
             f"Data: {self.samples} samples in {self.trajectories} {runs}; "
             f"{self.outliers} outliers set aside; {self.gaps} long gaps left unbridged.",
             f"Stencil: {self.stencil} on {self.nodes} nodes; {self.lowered} at lower order.",
             "",
-            f"{'candidate':<14}{'rollout error':>14}{'-log evidence':>15}",
+            f"{'candidate':<14}{where + ' error':>14}{'-log evidence':>15}",
         ]
         errors, scores = np.asarray(self.rollout_errors), np.asarray(self.neg_log_evidences)
         for k in np.flatnonzero(self.tried):

@@ -1,16 +1,24 @@
 """Compilation. On a CPU it is most of a first call, so the settings favour a short one."""
 
 import functools
+import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+from jax.extend.core import get_opaque_trace_state, subjaxprs
 
-from .trees import is_staging, is_traced, precise
+from .device import platform
+from .trees import precise
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+# Each operation that is kept compiled takes memory and memory mappings. Linux allows a process
+# 65,530 mappings, and XLA aborts when it runs out.
+MOST_OPERATIONS = 60_000
 
 
 def cpu_options(optimise: bool) -> dict[str, Any]:
@@ -20,19 +28,81 @@ def cpu_options(optimise: bool) -> dict[str, Any]:
     return options
 
 
+class _Programs:
+    """The most recently used programs. JAX frees a program when its function is dropped."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Any, build: Callable[[], tuple[Any, int]]) -> Any:
+        """`build` gives a new program and its number of operations."""
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                return self._entries[key][0]
+        entry = build()
+        with self._lock:
+            self._entries[key] = entry
+            while sum(size for _, size in self._entries.values()) > max(MOST_OPERATIONS, entry[1]):
+                self._entries.popitem(last=False)
+        return entry[0]
+
+
+_programs = _Programs()
+
+
+def _is_transforming() -> bool:
+    """Arguments cannot tell: a user's function may close over what is being differentiated."""
+    present = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return present != get_opaque_trace_state()
+
+
+def _operations(jaxpr: Any) -> int:
+    return len(jaxpr.eqns) + sum(map(_operations, subjaxprs(jaxpr)))
+
+
 def compiled(fn: Callable[P, T], optimise: bool = True) -> Callable[P, T]:
-    """`precise` and `eqx.filter_jit` together."""
-    nested = eqx.filter_jit(precise(fn))
-    on_cpu = eqx.filter_jit(precise(fn), compiler_options=cpu_options(optimise))  # pyright: ignore
+    """`precise` and `eqx.filter_jit` together, in bounded memory however many shapes it meets."""
 
     @functools.wraps(fn)
     def program(*args: P.args, **kwargs: P.kwargs) -> T:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+        pairs = list(zip(leaves, arrays, strict=True))
+        others = tuple(leaf if array is None else None for leaf, array in pairs)
+        kinds = tuple(type(leaf) if x is None else (x.shape, x.dtype) for leaf, x in pairs)
         # Only an outermost program may have options of its own.
-        is_outermost = not (is_traced((args, kwargs)) or is_staging())
-        use = on_cpu if is_outermost and jax.default_backend() == "cpu" else nested
-        return use(*args, **kwargs)
+        has_options = platform() == "cpu" and not _is_transforming()
+
+        def call(arrays: list[Any]) -> Any:
+            given = (x if y is None else y for x, y in zip(others, arrays, strict=True))
+            args, kwargs = structure.unflatten(given)
+            result, rest = eqx.partition(precise(fn)(*args, **kwargs), eqx.is_array)
+            return result, _Static(rest)
+
+        def build() -> tuple[Any, int]:
+            call.__name__ = fn.__name__
+            jitted = jax.jit(call, compiler_options=cpu_options(optimise) if has_options else None)
+            return jitted, _operations(jitted.trace(arrays).jaxpr.jaxpr)
+
+        key = fn, structure, others, kinds, has_options
+        result, rest = _programs.get(key, build)(arrays)
+        return rest.filled(result)
 
     return program
+
+
+@jax.tree_util.register_static
+class _Static:
+    """The leaves of a result that are not arrays."""
+
+    def __init__(self, rest: Any):
+        self.rest, self.is_empty = rest, not jax.tree.leaves(rest)
+
+    def filled(self, result: Any) -> Any:
+        return result if self.is_empty else eqx.combine(result, self.rest)
 
 
 def cold_program(fn: Callable[P, T]) -> Callable[P, T]:

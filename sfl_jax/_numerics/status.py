@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
     NO_WINDOWS = 5
     FACTORISATION_FAILED = 6
     NOT_CONVERGED = 7
+    ONE_STEP_SIZE = 8
 
 
 MESSAGES = {
@@ -48,7 +49,12 @@ MESSAGES = {
         "data. Allow more steps, or raise `lam` or the noise. Give `Iterative` a higher `rank`, "
         "and start `refine` from a better field."
     ),
+    Status.ONE_STEP_SIZE: (
+        "The 'limit' lift extrapolates to a step of zero, but the data has one step size, so it "
+        "would be accurate to first order only. Use `flow.lift('windows')`."
+    ),
 }
+_NUMERICAL = (Status.FACTORISATION_FAILED, Status.NOT_CONVERGED)
 
 
 def failure_unless(ok: Any, failure: Status) -> Int[Array, ""]:
@@ -68,5 +74,5 @@ def describe(status: Any) -> str:
 def raise_on_failure(status: Any) -> None:
     """Raise if the status is known and bad. A traced status is left for the caller to read."""
     if not is_traced(status) and np.any(np.asarray(status)):
-        bad_input = np.max(np.asarray(status)) <= Status.NO_WINDOWS
-        raise (ValueError if bad_input else RuntimeError)(describe(status))
+        is_numerical = np.max(np.asarray(status)) in _NUMERICAL
+        raise (RuntimeError if is_numerical else ValueError)(describe(status))

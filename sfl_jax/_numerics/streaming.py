@@ -8,18 +8,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from .compiling import compiled
+from .device import device_bytes, platform
 from .trees import is_traced
 
 # `work(shared, piece)` gives a tree to add up over the pieces, and a tree to stack.
 Work = Callable[[Any, Any], tuple[Any, Any]]
 
-# An accelerator is kept busy by many pieces at once, and a CPU's cache holds only one.
-_ACCELERATOR_BYTES = 2**31
+# Of the device's memory, for the pieces in progress. Their gradients take a few times as much.
+_DEVICE_SHARE = 1 / 16
 _MOST_AT_ONCE = 64
 # Pieces sent from the host to each device at a time.
 _PIECES_PER_TRANSFER = 8
@@ -32,15 +32,11 @@ class HostStack(NamedTuple):
     take: Callable[[np.ndarray], Any]
 
 
-def device_bytes() -> int:
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit", psutil.virtual_memory().total)
-
-
 def pieces_at_once(piece_bytes: int) -> int:
-    if jax.default_backend() == "cpu":
+    """An accelerator is kept busy by many pieces at once, and a CPU's cache holds only one."""
+    if platform() == "cpu":
         return 1
-    return min(max(_ACCELERATOR_BYTES // piece_bytes, 1), _MOST_AT_ONCE)
+    return min(max(int(_DEVICE_SHARE * device_bytes()) // piece_bytes, 1), _MOST_AT_ONCE)
 
 
 def length(pieces: Any) -> int:

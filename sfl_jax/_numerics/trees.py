@@ -133,10 +133,15 @@ def as_module(fn: Any) -> Any:
     return Function(fn) if is_leaf and callable(fn) else fn
 
 
+def accepts(fn: Callable[..., Any], arguments: int) -> bool:
+    """Whether `fn` can be called with this many arguments."""
+    try:
+        inspect.signature(fn.fn if isinstance(fn, Function) else fn).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True
+
+
 def needs_two(fn: Callable[..., Any]) -> bool:
     """Whether `fn` cannot be called with one argument."""
-    try:
-        inspect.signature(fn.fn if isinstance(fn, Function) else fn).bind(None)
-    except TypeError:
-        return True
-    return False
+    return not accepts(fn, 1)

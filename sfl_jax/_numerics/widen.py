@@ -16,13 +16,10 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from .trees import as_dtype
+from .device import has_float64 as has_float64
+from .trees import as_dtype, precise
 
 Pointwise = Callable[[Any, Float[Array, "points d"]], Float[Array, "points ..."]]
-
-
-def has_float64() -> bool:
-    return jax.default_backend() != "tpu"
 
 
 def remainder_of(tree: Any) -> Any:
@@ -90,5 +87,5 @@ def widened(fn: Pointwise) -> Pointwise:
             change += jax.jvp(narrow, ({k: leaves[k] for k in moved},), (moved,))[1]
         return value, change
 
-    call.defjvp(rule, symbolic_zeros=True)
+    call.defjvp(precise(rule), symbolic_zeros=True)
     return call

@@ -55,6 +55,7 @@ class Solution(NamedTuple):
     posterior: AbstractPosterior | None  # `None` unless the filter is Tikhonov.
     gcv: Float[Array, ""] | None
     duals: Float[Array, "rows n"] | None = None  # `C⁻¹ (labels - B F)`, for coupled noise.
+    freedom: Float[Array, ""] | None = None  # The degrees of freedom, where `gcv` is exact.
 
 
 class AbstractSystem(eqx.Module):

@@ -19,7 +19,7 @@ from .whitener import AnyWhitener, Columns, Unweighted
 # The centres' Gram matrix is singular to working precision; this many rounding ridges mend it.
 _JITTER = 4
 # Past this many entries in the whitened design, its groups are whitened in turn.
-_MOST_ENTRIES = 2**24
+MOST_ENTRIES = 2**24
 # The products of more residual columns than this are mostly waste.
 _FEW_COLUMNS = 8
 
@@ -73,7 +73,7 @@ class Rows(eqx.Module):
     def normal_equations(self) -> NormalEquations:
         design, labels, whiten = self.design, self.labels, self.whiten
         groups = len(labels)
-        if groups == 1 or groups * design[0].size <= _MOST_ENTRIES:
+        if groups == 1 or groups * design[0].size <= MOST_ENTRIES:
             normal, projected = _products(design, labels, whiten)
         else:
 

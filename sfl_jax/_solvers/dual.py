@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -65,18 +65,18 @@ class AbstractDualSystem(AbstractSystem):
     def labels(self) -> Columns:
         return self.problem.stacked_labels(self.groups, self.coupled)
 
-    def whitened_labels(self, whiten: AnyWhitener, less: Expansion | None = None) -> Columns:
-        """Optionally after taking away what a field explains."""
+    def whitened_labels(self, whiten: AnyWhitener, of: Expansion | None = None) -> Columns:
+        """Those of the data or, if a field is given, those that it would give without noise."""
         problem = self.problem
-        if less is not None:
-            problem = replace(
-                problem, labels=problem.labels - problem.forcing @ less(problem.nodes)
-            )
+        if of is not None:
+            problem = replace(problem, labels=problem.forcing @ of(problem.nodes))
         labels = whiten(problem.stacked_labels(self.groups, self.coupled))
         if self.extra is None:
             return labels
-        more = self.extra.labels if less is None else -self.extra.penalty.residuals(less)
-        return jnp.concatenate([labels, more.reshape(1, -1, 1)], axis=1)
+        more = self.extra.labels
+        if of is not None:
+            more = more + self.extra.penalty.residuals(of).reshape(more.shape)
+        return jnp.concatenate([labels, more], axis=1)
 
     def sections(self, whiten: AnyWhitener, points: Points) -> Columns:
         """The prior covariance of the whitened rows with the field at `points`."""
@@ -148,13 +148,18 @@ class AbstractDualPosterior(AbstractPosterior):
         return jnp.maximum(prior_variance(mean.kernel, points) - explained, 0)
 
     def sample(self, mean: Expansion, normals: Normals) -> Expansion:
-        """Matheron's rule: a draw from the prior, plus the solution for what that leaves over."""
+        """Matheron's rule: the mean, plus what the solver would miss of a draw from the prior."""
         system, whiten, inverse = self._prepared(mean.kernel)
         centres = farthest_points(self.problem.nodes, self.problem.used, _PRIOR_CENTRES)
         basis = Basis.of(mean.kernel, centres, coupled=True)
         resolved = basis.expansion(normals(basis.weight_count()))
         prior = with_unresolved_draw(resolved, basis.transform, normals)
-        left_over = system.whitened_labels(whiten, less=prior)
-        noise = jnp.sqrt(self.noise_scale) * normals(*left_over.shape)
-        update = system.unwhitened(whiten, inverse(left_over + noise))
-        return replace(update, added=(*update.added, prior))
+        labels = system.whitened_labels(whiten, of=prior)
+        noise = jnp.sqrt(self.noise_scale) * normals(*labels.shape)
+        update = system.unwhitened(whiten, inverse(noise - labels))
+
+        def added_to(own: Any, change: Any) -> Any:
+            return replace(own, coefficients=own.coefficients + change.coefficients)
+
+        added = map(added_to, mean.added, update.added)
+        return replace(added_to(mean, update), added=(*added, prior))

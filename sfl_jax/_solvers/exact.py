@@ -19,7 +19,7 @@ from .._numerics.linalg import (
 from .._numerics.streaming import fold, pieces_at_once
 from .base import AbstractSolver, Solution, gaussian_score, gcv_score
 from .dual import AbstractDualPosterior, AbstractDualSystem, PenaltyRows, grouping
-from .memory import require_memory
+from .memory import noise_groups, require_memory
 from .problem import LinearProblem
 from .spectral import Eigensystem, apply_filter, ridged
 from .whitener import AnyWhitener, Columns
@@ -92,10 +92,11 @@ class ExactSystem(AbstractDualSystem):
             if self.extra is not None:  # Only the data's rows count.
                 smoothed, _ = apply_filter(filter, matrix, matrix[..., size:], eigensystem)
                 freedom -= jnp.trace(smoothed[0, size:])
-            gcv = gcv_score(problem.equations, jnp.sum(residuals**2), freedom * labels.shape[2])
+            freedom *= labels.shape[2]
+            gcv = gcv_score(problem.equations, jnp.sum(residuals**2), freedom)
         if isinstance(filter, Tikhonov):
             posterior = ExactPosterior(problem, filter.lam * problem.count)
-        return Solution(self.unwhitened(whiten, filtered), posterior, gcv, duals)
+        return Solution(self.unwhitened(whiten, filtered), posterior, gcv, duals, freedom)
 
     def _posterior_mean(self, noise_scale: Array, with_duals: bool) -> Solution:
         """Adding the covariance to the Gram matrix is much cheaper than whitening both sides."""
@@ -123,12 +124,15 @@ class ExactSystem(AbstractDualSystem):
 class Exact(AbstractSolver):
     """Factorise the full Gram matrix: cubic time and quadratic memory in the number of windows."""
 
+    def require_room(self, unknowns: int, matrices: int, dtype: Any) -> None:
+        remedy = "Use `solver=sfl.LowRank(512)`, which streams the data, or `sfl.Iterative()`."
+        require_memory(matrices * unknowns**2, dtype, unknowns, remedy)
+
     def assemble(self, problem: LinearProblem, kernel: AbstractKernel) -> ExactSystem:
         problem = problem.padded(_tile_height(problem))
         groups, coupled = grouping(problem, kernel)
         size = problem.labels.size if coupled else len(problem.labels)
-        remedy = "Use `solver=sfl.LowRank(512)`, which streams the data, or `sfl.Iterative()`."
-        require_memory(problem, groups, size, remedy)
+        self.require_room(size, noise_groups(problem, groups), problem.labels.dtype)
         gram = gram_matrix(problem, kernel, coupled)
         extra = PenaltyRows.of(problem, kernel)
         return ExactSystem(problem, kernel, extra, len(gram), coupled, gram)

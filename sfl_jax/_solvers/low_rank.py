@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter, Tikhonov
-from .._kernels import AbstractKernel, Normals, Points
+from .._kernels import AbstractKernel, Features, Normals, Points
 from .._numerics.linalg import Stack, add_diagonal, cholesky, rounding_ridge, solve_lower
 from .._numerics.streaming import first, fold, length, pieces_at_once
 from .._numerics.trees import fixed, replace, require_count
@@ -22,12 +22,12 @@ from .base import (
     gaussian_score,
     gcv_score,
 )
-from .basis import Basis, NormalEquations, Rows, Weights
+from .basis import MOST_ENTRIES, Basis, NormalEquations, Rows, Weights
 from .centres import farthest_points
-from .memory import require_memory
+from .memory import noise_groups, require_memory, working_bytes
 from .penalty import Penalty
 from .prior import column_squares, prior_variance, with_unresolved_draw
-from .problem import SEGMENT_ROWS, LinearProblem, Segments
+from .problem import LinearProblem, Segments
 from .spectral import Eigensystem, apply_filter, ridged
 
 
@@ -80,7 +80,7 @@ class _OnSegment(NamedTuple):
 def _over_rows(rows: Rows | Segments, basis: Basis, work: _OnSegment, *arguments: Any) -> Any:
     if isinstance(rows, Rows):
         return work.method(rows, *arguments)
-    at_once = pieces_at_once(SEGMENT_ROWS * basis.point_bytes())
+    at_once = segments_at_once(rows.outline(), basis)
     return fold(work, (rows.build, basis, arguments), rows.pieces, at_once)[0 if work.add else 1]
 
 
@@ -145,13 +145,13 @@ class LowRankSystem(AbstractSystem):
                 freedom -= (
                     jnp.vdot(columns, apply_filter(filter, matrix, columns, eigensystem)[0]) / count
                 )
-            squares = self.squared_residual(weights)
-            gcv = gcv_score(count * self.states, squares, freedom * rhs.shape[2])
+            freedom *= rhs.shape[2]
+            gcv = gcv_score(count * self.states, self.squared_residual(weights), freedom)
         if isinstance(filter, Tikhonov):
             precision = ridged(matrix, filter.lam)[0].matrix / filter.lam
             posterior = LowRankPosterior(precision, self.basis.coupled)
         duals = self.duals(weights) if with_duals else None
-        return Solution(self.basis.expansion(weights), posterior, gcv, duals)
+        return Solution(self.basis.expansion(weights), posterior, gcv, duals, freedom)
 
     def neg_log_evidence(self) -> Float[Array, ""]:
         return self.scored_posterior()[0]
@@ -215,12 +215,25 @@ def checked_basis(
     problem: LinearProblem, kernel: AbstractKernel, centres: Points, coupled: bool
 ) -> Basis:
     """A basis for rows like these, unless they could not fit in memory."""
-    features = kernel.feature_shapes(centres)
+    entries, size = _entries(problem, kernel.feature_shapes(centres), coupled)
+    require_memory(entries, problem.labels.dtype, size, "Use a lower rank, or fewer states.")
+    return Basis.of(kernel, centres, coupled)
+
+
+def segments_at_once(outline: LinearProblem, basis: Basis) -> int:
+    """By the same count of memory that refuses a single segment."""
+    entries, _ = _entries(outline, basis.kernel.feature_shapes(basis.centres), basis.coupled)
+    return pieces_at_once(working_bytes(entries, outline.labels.dtype))
+
+
+def _entries(problem: LinearProblem, features: Features, coupled: bool) -> tuple[int, int]:
+    """In the arrays that the work on `problem` holds, and the number of weights in each group."""
     (groups, _, outputs, size), (rows, states) = features.values.shape, problem.labels.shape
     if coupled and outputs == 1:
         groups, size = 1, size * (states if features.mixing is None else features.mixing.shape[1])
-    # The design, and for coupled noise the blocks of its covariance and their factors.
-    width = size + 2 * problem.forcing.block * states if coupled else size
-    beside = groups * rows * (states if coupled else 1) * width
-    require_memory(problem, groups, size, "Use a lower rank, or fewer states.", beside)
-    return Basis.of(kernel, centres, coupled)
+    width = states if coupled else 1
+    whitened = groups if coupled else noise_groups(problem, groups)
+    # The normal matrices, the design, and the blocks of the covariance with their factors.
+    design = max(groups * rows * width * size, min(whitened * rows * size, MOST_ENTRIES))
+    blocks = 2 * whitened * rows * width * problem.forcing.block * width
+    return whitened * size**2 + design + blocks, size

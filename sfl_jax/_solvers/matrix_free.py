@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._filters import AbstractFilter, Landweber, NuMethod
+from .._filters import AbstractFilter, NuMethod
 from .._numerics.conjugate import Columns, Operator, converged_solve
 from .._numerics.linalg import (
     PositiveDefinite,
@@ -72,25 +72,31 @@ class ImplicitGram(NamedTuple):
                 "`GradientFlow` with `Iterative`, or this filter with `Exact` or `LowRank`."
             )
         bound = self.largest_eigenvalue()
-        if isinstance(filter, Landweber | NuMethod):
+        if isinstance(filter, NuMethod):
             return filter.iterate(lambda v: self.times(v) / bound, rhs) / bound
         return self._by_polynomial(filter, rhs, bound)
 
     def _by_polynomial(self, filter: AbstractFilter, rhs: Columns, bound: Array) -> Columns:
         """Chebyshev interpolation of `(s + shift) g(s)` in `shift / (s + shift)`."""
         shift = lax.stop_gradient(self.ridge(_SHIFT * filter.strength(bound)))
+        # That variable runs from here to 1 as `s` falls from the bound to 0.
+        least = shift / (lax.stop_gradient(bound) + shift)
+        middle, radius = (1 + least) / 2, (1 - least) / 2
         angles = (np.pi * (np.arange(_DEGREE) + 0.5) / _DEGREE).astype(rhs.dtype)
-        shifted = 2 * shift / (1 + np.cos(angles))
+        shifted = shift / (middle + radius * np.cos(angles))
         waves = np.cos(np.arange(_DEGREE, dtype=rhs.dtype)[:, None] * angles)
         series = jnp.matmul(waves, shifted * filter(shifted - shift, bound)) * (2 / _DEGREE)
         inverse = self.inverse(shift)
 
+        def times(columns: Columns) -> Columns:
+            return (shift * inverse(columns) - middle * columns) / radius
+
         def clenshaw(pair: tuple[Array, Array], weight: Array) -> tuple[tuple[Array, Array], None]:
             last, older = pair
-            return (weight * rhs + 2 * (2 * shift * inverse(last) - last) - older, last), None
+            return (weight * rhs + 2 * times(last) - older, last), None
 
         (first, second), _ = lax.scan(clenshaw, (series[-1] * rhs, 0 * rhs), series[-2:0:-1])
-        result = inverse(series[0] / 2 * rhs + 2 * shift * inverse(first) - first - second)
+        result = inverse(series[0] / 2 * rhs + times(first) - second)
         resolved = jnp.abs(series[-2:]).max() < 1e-4 * jnp.abs(series).max()
         return jnp.where(resolved, result, jnp.nan)
 

@@ -1,10 +1,10 @@
-from typing import Any
+from typing import Any, Self
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from .._numerics.hyperparameters import AbstractTunable
 from .._numerics.trees import floating, is_traced
 
 Level = Float[Array, "*n"]
@@ -27,7 +27,7 @@ def _level(log_level: Level | None) -> Level | float:
     return 0.0 if log_level is None else jnp.exp(log_level)
 
 
-class Noise(eqx.Module):
+class Noise(AbstractTunable):
     """Standard deviations of the noise, each one number or one per state.
 
     Args:
@@ -54,6 +54,16 @@ class Noise(eqx.Module):
         self.log_process = _log_level(process, "process")
         self.log_relative = _log_level(relative, "relative")
         self.log_stiffness = _log_level(stiffness, "stiffness")
+
+    def _logarithm(self, value: Any, name: str) -> Level | None:
+        return _log_level(value, name)
+
+    def replace(self, **values: Any) -> Self:
+        changed = super().replace(**values)
+        changed.__check_init__()
+        return changed
+
+    def __check_init__(self) -> None:
         if self.log_measurement is None and self.log_process is None and self.log_relative is None:
             raise ValueError(
                 "`measurement`, `process` or `relative` must be positive. For an unweighted "

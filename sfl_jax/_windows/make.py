@@ -9,8 +9,9 @@ from jaxtyping import Array
 
 from .._data import InputMode, Trajectories
 from .._numerics.compiling import compiled
+from .._numerics.device import device_bytes
+from .._numerics.isolation import isolated
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
-from .._numerics.streaming import device_bytes
 from .._numerics.trees import is_staging, is_traced, replace
 from .._stencils import AbstractStencil, CentredAdams
 from .chain import Chain, flatten
@@ -57,6 +58,7 @@ def make_windows(
 
 
 @compiled
+@isolated
 def _on_device(data: Trajectories, keep: Any, stencil: AbstractStencil, fallback: bool) -> Windows:
     chain, adjacent = flatten(data, keep, len(keep)), jnp.roll(keep, -1) == keep + 1
     windows = _on_chain(chain, adjacent, stencil, data.input_mode, fallback)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._data import InputMode
 from .._kernels import Points
 from .._numerics.compiling import compiled
+from .._numerics.isolation import isolated
 from .._numerics.status import Status, failure_unless
 from .._numerics.trees import as_module, replace
 from .._stencils import AbstractStencil
@@ -185,10 +186,11 @@ def residual(windows: Windows, field: Callable[..., Any]) -> Float[Array, "rows 
     `field` is any callable of one state, `field(x)`, or `field(x, u)` if there are inputs. The
     mean square of the result is a loss for a neural field. Bad data under `jit` gives infinity.
     """
-    return _residual(windows, as_module(field))
+    return _residual(windows, as_module(field))[0]
 
 
 @compiled
-def _residual(windows: Windows, field: Callable[..., Any]) -> Array:
+@isolated
+def _residual(windows: Windows, field: Callable[..., Any]) -> tuple[Array, Array]:
     difference = windows.labels - windows.forcing(windows.nodes.evaluate(field))
-    return jnp.where(windows.ok, difference, jnp.inf)
+    return jnp.where(windows.ok, difference, jnp.inf), windows.status

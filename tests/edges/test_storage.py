@@ -73,6 +73,45 @@ def test_a_batch_of_models(path):
     assert eqx.tree_equal(jax.device_get(load(path, known=samples.gravity)), batch)
 
 
+def test_kernels_and_plain_trees_need_no_skeleton(path):
+    kernel = 2.0 * sfl.Matern([1.0, 3.0]) + sfl.Polynomial(1)
+    tree = {"fields": [load(sample("exact"))], "noise": sfl.Noise(0.1), "step": 3, "z": jnp.ones(2)}
+    for saved in (kernel, tree):
+        save(path, saved)
+        assert eqx.tree_equal(load(path), saved, typematch=True)
+
+
+def test_a_module_that_holds_a_field(path):
+    class Larger(eqx.Module):
+        encoder: eqx.nn.MLP
+        field: sfl.Field | None
+
+    def larger(seed, field):
+        return Larger(eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(seed)), field)
+
+    model = larger(0, load(sample("known"), known=samples.gravity))
+    save(path, model)
+    for placeholder in (None, load(sample("driven"))):
+        assert eqx.tree_equal(load(path, like=larger(1, placeholder), known=samples.gravity), model)
+    with pytest.raises(ValueError, match=r"`like=\.\.\.` \(it was Larger\)"):
+        load(path, known=samples.gravity)
+    with pytest.raises(ValueError, match="built like the saved Larger"):
+        load(path, like=model.encoder, known=samples.gravity)
+    with pytest.raises(ValueError, match="does not predict what it did"):
+        load(path, like=larger(1, None), known=lambda x: -x)
+
+
+def test_the_filters_and_reports_of_version_1_keep_their_meaning(path):
+    old = {"Landweber": {"iterations": 7}, "SpectralCutoff": {"log_lam": 0.0}}
+    entries = [{"class": name, "fields": fields} for name, fields in old.items()]
+    container.write(path, 1, {"model": {"list": entries}, "rates": None}, b"")
+    landweber, cutoff = load(path)
+    assert landweber(0.5) == pytest.approx(2 - 2**-6)
+    assert cutoff(np.array([0.99, 2])).tolist() == [0, 0.5]
+    report = load(sample("fitted")).report
+    assert report.rollout_error == report.rollout_errors[report.chosen] > 0
+
+
 def test_a_new_process_needs_only_the_function(path):
     """It also shows that importing the package loads none of the heavy libraries."""
     save(path, load(sample("known"), known=samples.gravity))
@@ -204,7 +243,7 @@ def test_a_wrong_header_under_a_right_checksum_loads_or_is_refused(path):
         node[key] = odd[rng.integers(len(odd))]
         container.write(path, version, header, arrays)
         try:
-            assert isinstance(load(path), sfl.Field)
+            load(path)
         except ValueError as error:
             assert "cannot be read" in str(error)
             refused += 1
@@ -233,9 +272,11 @@ def recorded_classes(version):
 
 @pytest.mark.parametrize("version", range(1, schema.current_version() + 1))
 def test_no_stored_class_changes_without_a_migration(version):
-    today = schema.library_classes()
+    today, ones = schema.library_classes(), np.ones((2,), int)
     for name, *fields in recorded_classes(version):
-        signature = schema.signature(*schema.migrated(name, dict.fromkeys(fields), version))
+        signature = schema.signature(
+            *schema.migrated(name, {f: ones[0] if f == "chosen" else ones for f in fields}, version)
+        )
         assert signature in today, f"{name} has changed: append to `schema.MIGRATIONS`."
 
 

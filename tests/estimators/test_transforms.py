@@ -19,7 +19,8 @@ FILTERS = {
     "iterated": lambda: sfl.IteratedTikhonov(0.02, 3),
     "flow": lambda: sfl.GradientFlow(0.02),
     "cutoff": lambda: sfl.SpectralCutoff(0.02),
-    "landweber": lambda: sfl.Landweber(20),
+    "soft cutoff": lambda: sfl.SpectralCutoff(0.02, softness=0.25),
+    "landweber": lambda: sfl.Landweber(20.5),
     "nu": lambda: sfl.NuMethod(6, 1.5),
 }
 
@@ -116,7 +117,7 @@ def test_second_derivatives_are_right_or_refused():
         )
 
 
-def test_batched_gradients_do_not_deadlock():
+def test_batched_gradients_do_not_deadlock(on_cpu):
     # The size at which independent batched LAPACK calls hang JAX 0.10 on two cores.
     ts, xs = truth.runs(samples=64, noise=0.02)
     windows = sfl.make_windows(sfl.Trajectories(ts, xs))

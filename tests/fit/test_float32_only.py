@@ -15,7 +15,7 @@ from tests.scale.worker import QUERIES, spiral_field, spirals
 
 @pytest.fixture(autouse=True)
 def no_float64(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr("sfl_jax._numerics.device.platform", lambda: "tpu")
     with jax.enable_x64(False):
         yield
 

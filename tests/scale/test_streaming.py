@@ -48,7 +48,9 @@ def test_windows_on_the_host_give_the_same_field_and_scores(dtype, request):
         assert truth.relative_error(actual, expected) < truth.tolerance(dtype, 1e-9, 1e-3)
 
 
-def test_streaming_keeps_the_windows_off_the_device_and_has_gradients(small_device, monkeypatch):
+def test_streaming_keeps_the_windows_off_the_device_and_has_gradients(
+    on_cpu, small_device, monkeypatch
+):
     windows, solver, held = sfl.make_windows(spirals(130, 100)), sfl.LowRank(12), []
     monkeypatch.setattr(streaming, "_PIECES_PER_TRANSFER", 1)
     earlier, on_batch = {id(array) for array in jax.live_arrays()}, streaming._on_batch
@@ -77,7 +79,7 @@ def test_several_pieces_at_once_as_on_an_accelerator():
         assert slope == pytest.approx(np.sum(pieces**2) + 3)
 
 
-def test_the_gradient_of_solving_and_refining_stores_no_features():
+def test_the_gradient_of_solving_and_refining_stores_no_features(on_cpu):
     rank = 512
 
     def loss(lengthscale, data):
@@ -90,6 +92,27 @@ def test_the_gradient_of_solving_and_refining_stores_no_features():
     lowered = jax.jit(jax.grad(loss)).lower(1.0, data)
     numbers = lowered.compile().memory_analysis().temp_size_in_bytes / 8 / samples
     assert numbers < rank / 2
+
+
+def test_an_accelerators_batches_fit_in_its_memory(on_cpu, monkeypatch):
+    """Each of many states has its own noise, and so its own normal matrix."""
+    memory, states = 2**35, 100
+    monkeypatch.setattr(streaming, "platform", lambda: "gpu")
+    monkeypatch.setattr(streaming, "device_bytes", lambda: memory)
+
+    def weights(xs):
+        windows = sfl.make_windows(sfl.Trajectories(np.arange(len(xs)), xs))
+        options = {"noise": sfl.Noise(np.ones(states)), "solver": sfl.LowRank(512)}
+        return sfl.solve(windows, sfl.RBF(), **options).expansion.coefficients
+
+    lowered = jax.jit(weights).lower(jax.ShapeDtypeStruct((2**18, states), np.float32))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < memory / 8
+
+
+def test_fit_refuses_the_exact_solver_before_it_tunes(monkeypatch):
+    monkeypatch.setattr("sfl_jax._fit.candidate.scored_step", None)
+    with pytest.raises(MemoryError, match="LowRank"):
+        sfl.fit(spirals(1000, 100), solver=sfl.Exact())
 
 
 def test_refinement_and_smoothing_over_several_segments():

@@ -50,6 +50,7 @@ def calculations(data, place=lambda xs: xs):
 
 
 def main(file, devices, port=None, processes=None, index=None):
+    jax.config.update("jax_platforms", "cpu")  # Only a CPU can be split into devices at will.
     jax.config.update("jax_num_cpu_devices", int(devices))
     if port is not None:
         address = f"127.0.0.1:{port}"

@@ -1,6 +1,7 @@
 """Models in files."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,13 +10,13 @@ import jax
 import numpy as np
 
 from ..._models import Field
+from ..._numerics.device import has_float64
 from ..._numerics.trees import as_dtype, is_traced
-from ..._numerics.widen import has_float64
 from ..atomic import PathLike
 from . import container
 from .decode import Decoder, WrongPart
 from .encode import Encoder
-from .schema import current_version, is_library_class
+from .schema import current_version
 
 # The user's parts are recognised by the model's rates at this many of its centres.
 _PROBES = 8
@@ -24,33 +25,36 @@ _PROBES = 8
 def save(path: PathLike, model: Any) -> None:
     """Write a model to one file. An existing file is replaced only once the new one is complete.
 
-    Functions and modules that you wrote are not stored, only the arrays in them: hand them back
-    to `load`.
+    Args:
+        path: The file.
+        model: A field, flow, kernel, filter or noise, or any pytree of those and of arrays.
+            Functions and modules that you wrote are not stored, only the arrays and the models in
+            them: hand them back to `load`.
     """
-    if _field_of(model) is None:
-        raise TypeError(
-            f"Call `save(path, model)` with a model from `sfl.fit`, `sfl.solve` or "
-            f"`sfl.solve_flow`, got {type(model).__name__}."
-        )
+    if isinstance(model, str | os.PathLike) or not isinstance(path, str | os.PathLike):
+        raise TypeError(f"Call `save(path, model)`, got a {type(path).__name__} as the path.")
     if is_traced(model):
         raise TypeError("A model cannot be saved under `jit`, `vmap` or `grad`: return it first.")
     encoder = Encoder()
-    header = {"model": encoder.encode(model)}
+    header = {"model": encoder.encode_whole(model)}
     header["rates"] = _probe_rates(model).tolist() if encoder.users_parts else None
     container.write(path, current_version(), header, encoder.arrays)
 
 
-def load(path: PathLike, *, known: Any = None, **parts: Any) -> Any:
+def load(path: PathLike, *, like: Any = None, known: Any = None, **parts: Any) -> Any:
     """Read a model that `save` wrote, in this or any earlier release. A file holds no code.
 
     Args:
         path: The file.
+        like: If you saved a module or container of your own, one that is built like it. Its
+            arrays are replaced. Where the saved one held a model, it may hold any, or `None`.
         known: The `known` that the model was fitted with. A module gets its saved arrays back,
             so any instance of the same shape will do.
         parts: Likewise for anything else that you wrote, such as `kernel=MyKernel()`, `J=`,
             `operator=` or `custom={"name": term}`. If one is missing, the error names it.
     """
-    model, missing = read_model(path, parts if known is None else parts | {"known": known})
+    given = parts | {"like": like, "known": known}
+    model, missing = read_model(path, {k: part for k, part in given.items() if part is not None})
     if missing:
         raise ValueError(
             f"The model in {path} uses your own code, which a file does not hold. Hand it back "
@@ -76,8 +80,8 @@ def read_model(path: PathLike, parts: Mapping[str, Any]) -> Contents:
         header = json.loads(text)
         model = decoder.decode(header["model"])
         rates = np.array(header["rates"], float)
-        if _field_of(model) is None or decoder.offset != len(arrays):
-            raise ValueError("it holds something other than a model")
+        if decoder.offset != len(arrays):
+            raise ValueError("it holds arrays that belong to no model")
         model = jax.tree.map(lambda x: jax.device_put(x) if eqx.is_array(x) else x, model)
     except WrongPart:
         raise
@@ -95,17 +99,14 @@ def read_model(path: PathLike, parts: Mapping[str, Any]) -> Contents:
     return Contents(model, decoder.missing)
 
 
-def _field_of(model: Any) -> Field | None:
-    """A field itself, or the one inside a flow."""
-    field = getattr(model, "rate", model) if is_library_class(type(model)) else None
-    return field if isinstance(field, Field) else None
-
-
 def _probe_rates(model: Any) -> np.ndarray:
-    field = _field_of(model)
-    assert field is not None
-    if np.ndim(field.status) or not field.ok:  # A batch of models, or a failed one.
-        return np.zeros(0)
+    """The rates of every field in the tree, side by side. Batches and failures have none."""
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Field))
+    fields = [f for f in nodes if isinstance(f, Field) and not np.ndim(f.status) and f.ok]
+    return np.hstack(list(map(_rates_at_centres, fields))) if fields else np.zeros(0)
+
+
+def _rates_at_centres(field: Field) -> np.ndarray:
     with jax.enable_x64(has_float64()):
         field = as_dtype(field.widened(), jax.dtypes.canonicalize_dtype(float))
         centres = jax.device_get(field.expansion.centres)

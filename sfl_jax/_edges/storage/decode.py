@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._models import Field
 from ..._numerics.trees import as_module
-from .schema import library_classes, migrated, signature
+from .schema import is_stored, library_classes, migrated, signature
 
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -49,6 +49,8 @@ class Decoder:
                 return tuple(map(self.decode, items))
             case {"list": list(items)}:
                 return list(map(self.decode, items))
+            case {"dict": dict(items)}:
+                return self._values(items)
             case {"class": str(name), "fields": dict(fields)}:
                 return self._module(*migrated(name, self._values(fields), self.version))
             case {"user": str(keyword), "leaves": dict(leaves)}:
@@ -88,16 +90,28 @@ class Decoder:
             request = f"`{keyword}={value}` (it was {was})"
             self.missing += [request] * (request not in self.missing)
             return None
-        shapes = {
-            jax.tree_util.keystr(path): np.shape(leaf)
-            for path, leaf in jax.tree.leaves_with_path(part)
-            if eqx.is_array_like(leaf)
+
+        def is_replaced(node: Any) -> bool:
+            return keyword == "like" and (node is None or is_stored(node))
+
+        given = {
+            jax.tree_util.keystr(path): leaf
+            for path, leaf in jax.tree.leaves_with_path(part, is_leaf=is_replaced)
         }
-        for path, array in saved.items():
-            if shapes.get(path) != array.shape:
+        for path, value in saved.items():
+            if eqx.is_array(value):
+                fits = eqx.is_array_like(given.get(path)) and np.shape(given[path]) == value.shape
+                wanted = f"has shape {value.shape}"
+            else:
+                fits, wanted = path in given, f"is a {type(value).__name__}"
+            if not fits:
                 raise WrongPart(
-                    f"`{keyword}` must be built like the saved {was}, whose leaf `{path}` has "
-                    f"shape {array.shape}. Its values do not matter: the saved ones replace them."
+                    f"`{keyword}` must be built like the saved {was}, whose leaf `{path}` {wanted}. "
+                    "Its values do not matter: the saved ones replace them."
                 )
-        part = jax.tree.map_with_path(lambda p, x: saved.get(jax.tree_util.keystr(p), x), part)
+        part = jax.tree.map_with_path(
+            lambda path, leaf: saved.get(jax.tree_util.keystr(path), leaf),
+            part,
+            is_leaf=is_replaced,
+        )
         return as_module(part) if node["wrapped"] or saved else part

@@ -13,7 +13,7 @@ from ..._models import Field
 from ..._numerics.trees import Function
 from ..._solvers import AbstractSolver
 from ..._stencils import AbstractStencil
-from .schema import field_names, is_library_class
+from .schema import field_names, is_stored
 
 _ROLES = {
     AbstractKernel: "kernel",
@@ -30,9 +30,15 @@ class Encoder:
         self.arrays = bytearray()
         self.users_parts: dict[str, list[Any]] = {}
 
+    def encode_whole(self, tree: Any) -> Any:
+        """A tree with a container or module of the user's in it needs that user's `like`."""
+        if _is_plain(tree):
+            return self.encode(tree)
+        return self._users_part(tree, "like")
+
     def encode(self, value: Any, place: str = "") -> Any:
         """`place` is the name of the field that holds `value`."""
-        if isinstance(value, np.integer | np.bool_):  # Such as a static count from NumPy.
+        if isinstance(value, np.integer | np.bool_) and place:  # Such as a static count from NumPy.
             value = value.item()
         if eqx.is_array(value):  # First, because NumPy's float64 is also a `float`.
             return self._array(value)
@@ -40,7 +46,9 @@ class Encoder:
             return value
         if type(value) is tuple or type(value) is list:
             return {type(value).__name__: [self.encode(item, place) for item in value]}
-        if is_library_class(type(value)) and not isinstance(value, Function):
+        if _is_table(value):
+            return {"dict": {key: self.encode(item, place) for key, item in value.items()}}
+        if is_stored(value):
             return self._module(value)
         return self._users_part(value, self._keyword(value, place))
 
@@ -81,14 +89,28 @@ class Encoder:
     def _users_part(self, part: Any, keyword: str, item: str | None = None) -> Any:
         self.users_parts.setdefault(keyword, [])
         original = part.fn if isinstance(part, Function) else part
-        leaves = jax.tree.leaves_with_path(eqx.filter(part, eqx.is_array))
+        # In a part of a model the library's modules are built by the user's code too.
+        is_whole = is_stored if keyword == "like" else eqx.is_array
+        nodes = jax.tree.leaves_with_path(part, is_leaf=is_whole)
+        leaves = [(path, node) for path, node in nodes if eqx.is_array(node) or is_whole(node)]
         return {
             "user": keyword,
             "item": item,
             "was": getattr(original, "__name__", type(original).__name__),
             "wrapped": isinstance(part, Function),
-            "leaves": {jax.tree_util.keystr(path): self._array(leaf) for path, leaf in leaves},
+            "leaves": {jax.tree_util.keystr(path): self.encode(leaf) for path, leaf in leaves},
         }
+
+
+def _is_table(value: Any) -> bool:
+    return type(value) is dict and all(type(key) is str for key in value)
+
+
+def _is_plain(tree: Any) -> bool:
+    if type(tree) in (tuple, list) or _is_table(tree):
+        return all(map(_is_plain, tree.values() if _is_table(tree) else tree))
+    is_scalar = tree is None or isinstance(tree, bool | int | float | str)
+    return is_scalar or eqx.is_array(tree) or is_stored(tree)
 
 
 def _on_host(field: Field) -> Field:

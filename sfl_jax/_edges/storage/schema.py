@@ -5,12 +5,27 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import equinox as eqx
+import numpy as np
+
+from ..._numerics.trees import Function
 
 Migration = Callable[[str, dict[str, Any]], tuple[str, dict[str, Any]]]
 
+
+def _to_version_2(name: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if name == "Landweber":
+        return name, {"log_iterations": np.asarray(np.log(fields["iterations"]))}
+    if name == "SpectralCutoff":
+        return name, fields | {"softness": 0.0}
+    if name == "Report":  # The winner's error when it was compared is all that is known.
+        errors = np.take_along_axis(fields["rollout_errors"], fields["chosen"][..., None], -1)
+        return name, fields | {"model_error": errors[..., 0]}
+    return name, fields
+
+
 # Entry k takes a class's name and fields from version k + 1 to the next. Append one whenever a
 # stored class changes its name, its fields or their meaning.
-MIGRATIONS: list[Migration] = []
+MIGRATIONS: list[Migration] = [_to_version_2]
 
 
 def current_version() -> int:
@@ -35,6 +50,11 @@ def library_classes() -> dict[str, type]:
 
 def is_library_class(cls: type) -> bool:
     return issubclass(cls, eqx.Module) and cls.__module__.startswith("sfl_jax._")
+
+
+def is_stored(value: Any) -> bool:
+    """Whether a file holds it whole."""
+    return is_library_class(type(value)) and not isinstance(value, Function)
 
 
 def subclasses(cls: type) -> Iterator[type]:

@@ -1,0 +1,114 @@
+"""The public names."""
+
+from . import plot, reference, theory
+from ._data import Trajectories
+from ._edges.storage import load, save
+from ._edges.tables import read_table
+from ._estimators import FilterPath, gcv, gram, neg_log_evidence, refine, smooth, solve, solve_path
+from ._estimators.flow import Flow, solve_flow
+from ._estimators.project import project
+from ._filters import (
+    AbstractFilter,
+    GradientFlow,
+    IteratedTikhonov,
+    Landweber,
+    NuMethod,
+    SpectralCutoff,
+    Tikhonov,
+)
+from ._fit import fit
+from ._kernels import (
+    RBF,
+    AbstractKernel,
+    ControlAffine,
+    CurlFree,
+    DivergenceFree,
+    Equivariant,
+    Features,
+    Matern,
+    Periodic,
+    Points,
+    Polynomial,
+    PortHamiltonian,
+    Projected,
+    Scales,
+    Terms,
+)
+from ._models import Field, Report, Rollout
+from ._numerics.trees import fixed, trainable
+from ._solvers import AbstractSolver, Exact, Iterative, LowRank, Noise, Penalty
+from ._stencils import (
+    BDF,
+    AbstractStencil,
+    AdamsBashforth,
+    AdamsMoulton,
+    CentredAdams,
+    SavitzkyGolay,
+)
+from ._windows import Windows, make_windows, residual
+from ._windows.observability import observability
+
+__all__ = [
+    "BDF",
+    "RBF",
+    "AbstractFilter",
+    "AbstractKernel",
+    "AbstractSolver",
+    "AbstractStencil",
+    "AdamsBashforth",
+    "AdamsMoulton",
+    "CentredAdams",
+    "ControlAffine",
+    "CurlFree",
+    "DivergenceFree",
+    "Equivariant",
+    "Exact",
+    "Features",
+    "Field",
+    "FilterPath",
+    "Flow",
+    "GradientFlow",
+    "IteratedTikhonov",
+    "Iterative",
+    "Landweber",
+    "LowRank",
+    "Matern",
+    "Noise",
+    "NuMethod",
+    "Penalty",
+    "Periodic",
+    "Points",
+    "Polynomial",
+    "PortHamiltonian",
+    "Projected",
+    "Report",
+    "Rollout",
+    "SavitzkyGolay",
+    "Scales",
+    "SpectralCutoff",
+    "Terms",
+    "Tikhonov",
+    "Trajectories",
+    "Windows",
+    "fit",
+    "fixed",
+    "gcv",
+    "gram",
+    "load",
+    "make_windows",
+    "neg_log_evidence",
+    "observability",
+    "plot",
+    "project",
+    "read_table",
+    "reference",
+    "refine",
+    "residual",
+    "save",
+    "smooth",
+    "solve",
+    "solve_flow",
+    "solve_path",
+    "theory",
+    "trainable",
+]

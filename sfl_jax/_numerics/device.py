@@ -1,0 +1,32 @@
+"""The device that JAX computes on by default, and how much memory it has."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+# Where Linux states a container's limit, in the second and the first version of control groups.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def default_device() -> Any:
+    """It follows `jax.default_device`, which `jax.default_backend` does not."""
+    chosen = jax.config.values["jax_default_device"]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def platform() -> str:
+    return default_device().platform
+
+
+def has_float64() -> bool:
+    return platform() != "tpu"
+
+
+def device_bytes() -> int:
+    """The accelerator's memory, or what this process may use of the host's."""
+    if limit := (default_device().memory_stats() or {}).get("bytes_limit"):
+        return limit
+    stated = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in stated if text.isdigit())])
