@@ -240,6 +240,12 @@ def test_other_names_of_an_index(read, name):
     assert read(table).state_names == read_table(pd.DataFrame(table)).state_names == ("x",)
 
 
+def test_an_index_that_starts_again_with_each_run():
+    frame = pd.DataFrame({"t": range(8), "x": X})
+    both = pd.concat([frame.assign(run=1), frame.assign(run=2)]).reset_index()
+    assert read_table(both, trajectory="run").state_names == ("x",)
+
+
 def test_columns_that_keep_the_books_are_ignored(read):
     extras = {"run": 3, "site": "north", "notes": ["", "cloudy"] * 4, "split": [*"aaaaaabb"]}
     assert read({"t": range(8), "x": X} | extras).state_names == ("x",)
@@ -294,6 +300,18 @@ def test_a_label_typed_another_way_is_the_same_run(read, usual, slip):
     assert read(table, trajectory="run").xs[..., 0].tolist() == [X[:4], X[4:]]
 
 
+@pytest.mark.parametrize("slip", ["Ctrl.", "Ctlr", "<b>Ctrl</b>"])
+def test_a_mistyped_label_is_named(read, slip):
+    table = {"run": ["Ctrl", slip, "Ctrl", "Ctrl", *"bbbb"], "t": [0, 1, 2, 3] * 2, "x": X}
+    with pytest.raises(ValueError, match=r"Row 3, column 'run'.*slip for 'Ctrl'.*`skip_rows=3`"):
+        read(table, trajectory="run")
+
+
+def test_a_run_may_have_one_row(read):
+    table = {"run": ["P10"] * 4 + ["P11"] * 3 + ["P12"], "t": range(8), "x": X}
+    assert read(table, trajectory="run").present.sum(axis=1).tolist() == [4, 3, 1]
+
+
 def test_labels_that_differ_only_in_case_can_be_two_runs(read):
     table = {"type": ["AA"] * 4 + ["Aa"] * 4, "t": [0, 1, 2, 3] * 2, "x": X}
     assert read(table, trajectory="type").xs[..., 0].tolist() == [X[:4], X[4:]]
@@ -343,6 +361,7 @@ def test_a_row_of_units_is_not_the_header(read):
         "Zeit,x\ndays,N",
         "T,x\nmin,K",
         "Site,North\nyear,x",
+        "Zeit,x\nday,g/L",
         "Duration,5,hours\nt,x",
         "Date,2024-01-01\ntime_s,x",
     ],

@@ -7,6 +7,7 @@ from ..._data import InputMode, Trajectories
 from .options import checked_options
 
 Names = str | Sequence[str] | None
+Code = str | float | int
 
 
 def read_table(
@@ -20,9 +21,9 @@ def read_table(
     variable: str | None = None,
     value: str | None = None,
     replicates: Literal["runs", "measurements"] | None = None,
-    missing: str | float | Sequence[str | float] | None = None,
+    missing: Code | Sequence[Code] | None = None,
     skip_rows: int | Sequence[int] | None = None,
-    step: float | None = None,
+    step: float | int | None = None,
     merge: bool = False,
     rollover: bool | None = None,
     time_zone: str | None = None,

@@ -89,11 +89,12 @@ def _is_state(column: pd.Series) -> bool:
         return True
     counts, steps = np.unique(whole, return_counts=True)[1], np.diff(whole)
     if names.suggests_index(name) or names.suggests_label(name):
-        # Rows may have been dropped, or shuffled.
-        is_counter = np.sum(np.abs(steps) == 1) > len(steps) / 2 or np.ptp(whole) < len(whole)
         repeats = len(counts) < len(whole)
+        # A counter may skip rows or start again with each run, or else be shuffled.
+        is_counter = np.sum(np.abs(steps) == 1) > len(steps) / 2
+        is_counter |= not repeats and np.ptp(whole) < len(whole)
         # Labels that split the runs are refused once the runs are known.
-        if len(counts) == 1 or (names.suggests_label(name) if repeats else is_counter):
+        if is_counter or len(counts) == 1 or (repeats and names.suggests_label(name)):
             return False
         raise _numbering_error(name)
     in_equal_blocks = np.count_nonzero(steps) < len(counts) and counts.min() == counts.max() > 2

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from .cells import is_blank
-from .names import is_time, is_time_unit, is_unnamed, matches, suggests_time
+from .names import bare, is_time, is_time_unit, is_unnamed, matches, suggests_time
 from .options import Options
 
 Rows = dict[int, list[Any]]  # By their number in the file.
@@ -97,9 +97,10 @@ def _header_row(rows: Rows, options: Options) -> int:
     words = {name for name in _names(above) if name[:1].isalpha() and not name.endswith(":")}
     is_full = len(words) == sum(map(bool, names)) and len(above) == len(names)
     is_asked_for = any(matches(name, names) for name in options.columns)
-    # Two words above "year" are more likely a detail of the export, such as "Site, North".
-    is_detail = len(words) == 2 and not any(name.endswith("s") for name in times)
-    if are_units and is_full and not (is_asked_for or is_detail or is_comment(above)):
+    # "year" and "day" are such common names that only units beside them tell otherwise.
+    has_units = any(re.search("[/%^°]", bare(name)) for name in names)
+    are_names = not has_units and not any(name.endswith("s") for name in times)
+    if are_units and is_full and not (is_asked_for or are_names or is_comment(above)):
         return top - 1
     return top
 

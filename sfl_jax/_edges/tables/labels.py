@@ -1,5 +1,7 @@
 """The run that each row belongs to, and columns that seem to say so but were not named."""
 
+import difflib
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -67,6 +69,28 @@ def check_totals(table: Table, run: np.ndarray, xs: np.ndarray) -> None:
         last = as_text(column.iloc[-1:])
         if last.str.fullmatch(_TOTAL).all() and " " not in last.iloc[0]:
             refuse(last, column.isin(column.iloc[-1:]).sum() == 1, _IS_TOTAL)
+
+
+def check_mistyped_labels(labels: pd.DataFrame, run: np.ndarray, ts: np.ndarray) -> None:
+    """A row with a mistyped label would be lost to a run of its own."""
+    is_alone = np.bincount(run)[run] == 1
+    for _, column in labels.items():
+        codes, names = pd.factorize(column)
+        counts, texts = np.bincount(codes), [folded(str(name)) for name in names]
+        usual = defaultdict(dict)  # By their digits: P7 is no slip for P8.
+        for code in np.flatnonzero(counts > 1):
+            usual[re.sub(r"\D", "", texts[code])][texts[code]] = code
+        for code in codes[is_alone & (counts[codes] == 1)]:
+            text, row = texts[code], codes == code
+            others = usual[re.sub(r"\D", "", text)]
+            for near in difflib.get_close_matches(text, others, 1, 0.51):
+                fills_a_gap = not np.isin(ts[row], ts[codes == others[near]]).any()
+                refuse(
+                    column,
+                    row & fills_a_gap,
+                    f"labels one row only, and may be a slip for {str(names[others[near]])!r}. "
+                    "Correct it, or leave the row out with `skip_rows={row}`.",
+                )
 
 
 def check_unused_labels(table: Table, run: np.ndarray) -> None:

@@ -20,7 +20,7 @@ class Options(NamedTuple):
     replicates: str | None
     missing: list[str]
     skip_rows: list[int]
-    step: float | None
+    step: float | int | None
     merge: bool
     rollover: bool | None
     time_zone: str | None

@@ -9,7 +9,7 @@ from ..._data import Trajectories
 from .cells import refuse
 from .clocks import running_times
 from .columns import Roles, select
-from .labels import check_totals, check_unused_labels, run_numbers
+from .labels import check_mistyped_labels, check_totals, check_unused_labels, run_numbers
 from .layouts import replicate_values
 from .names import folded, matches
 from .options import Options
@@ -81,6 +81,7 @@ def _read_one(source: Any, options: Options) -> Reading:
     ts = written if times is None else times.values
     run = run_numbers(table.labels, ts)
     check_totals(table, run, xs)
+    check_mistyped_labels(table.labels, run, ts)
     if not (options.merge or (options.trajectory and options.states)):
         check_unused_labels(table, run)
     if times is not None:

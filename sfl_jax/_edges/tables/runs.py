@@ -61,7 +61,7 @@ def _separates_runs(column: pd.Series, run: np.ndarray, ts: np.ndarray, faults: 
     """Whether a column, whatever its name, splits the rows into overlapping runs in order."""
     if is_blank(column).any():
         return False
-    parts = refined(run, pd.factorize(column)[0])
+    parts = refined(run, pd.factorize(column.map(str))[0])
     added, sizes = parts.max() - run.max(), np.bincount(parts)
     back, still, forward = (way.sum() for way in _directions(parts, ts))
     # Short parts would be in order by chance.
