@@ -3,7 +3,8 @@
 from .constraints import Baseline, Positivity
 from .field import Field, Recipe
 from .report import CANDIDATES, Report
-from .rollout import Rollout, runge_kutta_step, simulate
+from .rollout import Rollout, simulate
+from .steps import runge_kutta_step
 
 __all__ = [
     "CANDIDATES",

@@ -115,7 +115,7 @@ def test_large_batches_match_small_ones():
         (lambda m: m(np.ones(3), 1.0), "2 states"),
         (lambda m: m.simulate([1, 1], [0, 1]), "Pass `us`"),
         (lambda m: m.simulate([1, 1], [0, 1, 2], [1, 2]), "one row per time"),
-        (lambda m: m.simulate([1, 1], [1, 0], 1.0), "increasing"),
+        (lambda m: m.simulate([1, 1], [1, 0, 2], 1.0), "increasing"),
         (lambda m: m.simulate([1, np.nan], [0, 1], 1.0), "`x0` must be finite"),
         (lambda m: m.simulate([1, 1], [0, 1], 1.0, dt=-1), "`dt` must be"),
     ],
