@@ -9,10 +9,10 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from ._numerics.hyperparameters import AbstractTunable
-from ._numerics.trees import floating, is_traced, log_positive, require_count
+from ._numerics.trees import ArrayLike, floating, is_traced, log_positive, require_count
 
 Spectrum = Float[Array, "*shape"]
 
@@ -41,14 +41,14 @@ class AbstractFilter(AbstractTunable):
         return 0
 
     @abc.abstractmethod
-    def strength(self, bound: ArrayLike = 1.0) -> Float[Array, ""]:
+    def strength(self, bound: Array | float = 1.0) -> Float[Array, ""]:
         """The filter's `lam`: the eigenvalue below which it stops inverting."""
 
     @abc.abstractmethod
-    def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
+    def on_spectrum(self, spectrum: Spectrum, bound: Array | float) -> Spectrum:
         """`g` at each eigenvalue. It and its slope must be finite from 0 to `bound`."""
 
-    def __call__(self, spectrum: ArrayLike, bound: ArrayLike = 1.0) -> Spectrum:
+    def __call__(self, spectrum: ArrayLike, bound: Array | float = 1.0) -> Spectrum:
         """`g(spectrum)`. `bound` is the largest eigenvalue; it sets an iterative filter's step."""
         return self.on_spectrum(floating(spectrum), bound)
 
@@ -60,7 +60,7 @@ class _AbstractThreshold(AbstractFilter):
     def lam(self) -> Float[Array, ""]:
         return jnp.exp(self.log_lam)
 
-    def strength(self, bound: ArrayLike = 1.0) -> Float[Array, ""]:
+    def strength(self, bound: Array | float = 1.0) -> Float[Array, ""]:
         return self.lam
 
 
@@ -78,7 +78,7 @@ class Tikhonov(_AbstractThreshold):
     def ridge_solves(self) -> int:
         return 1
 
-    def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
+    def on_spectrum(self, spectrum: Spectrum, bound: Array | float) -> Spectrum:
         return 1 / (spectrum + self.lam)
 
 
@@ -100,7 +100,7 @@ class IteratedTikhonov(_AbstractThreshold):
     def ridge_solves(self) -> int:
         return self.iterations
 
-    def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
+    def on_spectrum(self, spectrum: Spectrum, bound: Array | float) -> Spectrum:
         scaled = spectrum / self.lam
         return _one_minus_power(-scaled / (1 + scaled), self.iterations) / (spectrum + self.lam)
 
@@ -115,7 +115,7 @@ class GradientFlow(_AbstractThreshold):
     def qualification(self) -> float:
         return math.inf
 
-    def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
+    def on_spectrum(self, spectrum: Spectrum, bound: Array | float) -> Spectrum:
         return _expm1_ratio(-spectrum / self.lam) / self.lam
 
 
@@ -145,7 +145,7 @@ class SpectralCutoff(_AbstractThreshold):
     def lipschitz_exponent(self) -> float | None:
         return 1.0 if self.softness else None
 
-    def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
+    def on_spectrum(self, spectrum: Spectrum, bound: Array | float) -> Spectrum:
         kept = spectrum >= self.lam
         above = jnp.where(kept, spectrum, self.lam)
         if not self.softness:
@@ -180,10 +180,10 @@ class Landweber(AbstractFilter):
     def qualification(self) -> float:
         return math.inf
 
-    def strength(self, bound: ArrayLike = 1.0) -> Float[Array, "*filters"]:
+    def strength(self, bound: Array | float = 1.0) -> Float[Array, "*filters"]:
         return bound / self.iterations
 
-    def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
+    def on_spectrum(self, spectrum: Spectrum, bound: Array | float) -> Spectrum:
         return _one_minus_power(-spectrum / bound, self.iterations) / bound
 
 
@@ -209,10 +209,10 @@ class NuMethod(AbstractFilter):
     def qualification(self) -> float:
         return float(f"{float(self.nu):.6g}")  # Undo the rounding of the stored logarithm.
 
-    def strength(self, bound: ArrayLike = 1.0) -> Float[Array, ""]:
+    def strength(self, bound: Array | float = 1.0) -> Float[Array, ""]:
         return floating(bound) / self.iterations**2
 
-    def on_spectrum(self, spectrum: Spectrum, bound: ArrayLike) -> Spectrum:
+    def on_spectrum(self, spectrum: Spectrum, bound: Array | float) -> Spectrum:
         return self.iterate(lambda g: spectrum / bound * g, jnp.ones_like(spectrum)) / bound
 
     def iterate(self, times: Callable[[Array], Array], rhs: Array) -> Array:

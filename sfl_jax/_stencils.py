@@ -12,10 +12,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from ._numerics.lagrange import lagrange_basis
-from ._numerics.trees import floating, precise, require_count
+from ._numerics.trees import ArrayLike, floating, precise, require_count
 
 Nodes = Float[Array, " nodes"]
 

@@ -7,11 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from ._data import InputMode, Trajectories
 from ._models import simulate
-from ._numerics.trees import as_module, floating, is_traced
+from ._numerics.trees import ArrayLike, as_module, floating, is_traced
 
 
 class System(eqx.Module):

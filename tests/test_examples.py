@@ -1,5 +1,6 @@
 """The example script, the notebooks, and every Python block of the README and the manual."""
 
+import contextlib
 import json
 import re
 
@@ -20,8 +21,15 @@ PAGES = [
 ]
 
 
+@contextlib.contextmanager
+def default_promotion():
+    """Examples are written for JAX's defaults, and Optax needs them."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def test_encoder_and_lambda_train_together_in_float32():
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), default_promotion():
         model, losses, explained = train_encoder.train()
     assert losses.dtype == model.filter.log_lam.dtype == np.float32
     assert losses[-1] < losses[0] / 100
@@ -42,7 +50,8 @@ def run_cells(tmp_path, monkeypatch):
             exec(compile(cell, f"{name}, cell {number}", "exec"), namespace)
 
     jax.config.update("jax_enable_x64", False)
-    yield run
+    with default_promotion():
+        yield run
     jax.config.update("jax_enable_x64", True)
     plt.close("all")
 

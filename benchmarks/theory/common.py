@@ -33,7 +33,9 @@ def with_noise(data, noise):
 
 def with_labels(windows, labels):
     """Other labels on the same nodes: the theorems' setting, where regressors are exact."""
-    return eqx.tree_at(lambda windows: windows.labels, windows, labels * windows.valid[:, None])
+    return eqx.tree_at(
+        lambda windows: windows.labels, windows, labels * np.asarray(windows.valid)[:, None]
+    )
 
 
 def rms(vectors):

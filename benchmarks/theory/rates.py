@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import sfl_jax as sfl
-from sfl_jax._kernels.arrays import finite_features
 
 from .common import slope, table, with_labels
 
@@ -30,14 +29,14 @@ class Circle(sfl.AbstractKernel):
     modes: int = eqx.field(static=True, default=48)
 
     def waves(self, points):
-        j = np.arange(1, self.modes + 1)
+        j = np.arange(1.0, self.modes + 1)[None]
         return jnp.hstack([jnp.cos(j * points.x) / j, jnp.sin(j * points.x) / j])
 
     def gram(self, a, b):
         return self.waves(a) @ self.waves(b).T
 
     def features(self, points, centres):
-        return finite_features(self.waves(points))
+        return sfl.Features.of(self.waves(points))
 
     def is_finite(self, states, inputs):
         return True

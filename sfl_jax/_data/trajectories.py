@@ -71,7 +71,7 @@ class Trajectories(eqx.Module):
         if ts.size == 0 or ts.shape[1] < 1 or states.shape[-1] == 0:
             raise ValueError(f"Too few samples: `xs` is empty, with shape {states.shape}.")
         is_float = jnp.issubdtype(states.dtype, jnp.floating)
-        states = states.astype(jnp.promote_types(states.dtype, "float32") if is_float else float)
+        states = states.astype(np.promote_types(states.dtype, "float32") if is_float else float)
 
         if mask is not None:
             states, present = _apply_mask(xp, ts, states, present, channels["mask"])

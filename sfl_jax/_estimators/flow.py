@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from .._data import InputMode, Trajectories
 from .._filters import AbstractFilter
@@ -15,7 +15,7 @@ from .._models import Field
 from .._models.field import with_channels
 from .._numerics.compiling import compiled
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
-from .._numerics.trees import fixed, floating, log_positive, replace
+from .._numerics.trees import ArrayLike, aligned, fixed, floating, log_positive, replace, times
 from .._solvers import AbstractSolver, Expansion, Noise
 from .._stencils import AbstractStencil, CentredAdams
 from .._windows import Chain, Windows, windows_on
@@ -162,7 +162,7 @@ def _advance(rate: Field, x: Array, h: Array, u: Array, log_ratios: Array) -> Ar
     parts = u, h[..., None], log_ratios
     batch = jnp.broadcast_shapes(*(part.shape[:-1] for part in parts))
     timed = jnp.concatenate([jnp.broadcast_to(z, batch + z.shape[-1:]) for z in parts], axis=-1)
-    return x + h[..., None].astype(x.dtype) * rate(x, timed.astype(x.dtype))
+    return jnp.add(*aligned(x, times(h[..., None].astype(x.dtype), rate(x, timed.astype(x.dtype)))))
 
 
 @compiled
@@ -171,7 +171,7 @@ def _at_zero_step(flow: Flow) -> Expansion:
     kernel, centres = flow.kernel, flow.rate.expansion.centres
     coefficients = flow.rate.expansion.coefficients
     weights = kernel.timing_gram(Points(centres.x[:1], jnp.zeros_like(centres.u[:1])), centres)[0]
-    weights = jnp.repeat(weights, coefficients.shape[1] // len(weights))[:, None]
+    weights = jnp.repeat(weights, coefficients.shape[1] // len(weights))[None, :, None]
     return Expansion(kernel.state, kernel.without_timing(centres), coefficients * weights, False)
 
 
@@ -180,7 +180,7 @@ def _composed_windows(flow: Flow, stencil: AbstractStencil) -> Windows:
     """Runs of one window each, from evenly spread samples, with the step and input seen there."""
     law, width, inputs = flow.law, stencil.nodes, flow.kernel.inputs
     runs = -(-len(law.steps) // (width - 1))  # As many steps in all as the data has.
-    seen = jnp.cumsum(law.valid)
+    seen = jnp.cumsum(law.valid).astype(float)
     picked = jnp.searchsorted(seen, (np.arange(runs) + 0.5) / runs * seen[-1])
     starts, steps = law.points[picked], law.steps[picked]
 

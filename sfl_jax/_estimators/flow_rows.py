@@ -76,7 +76,7 @@ def flow_rows(
 def _with_timing(euler: Windows, ratios: int) -> tuple[Windows, StepLaw, Array, Array]:
     law = step_law(euler)
     # Oldest first. A ratio from before the start of a run counts as 1.
-    earlier = (jnp.arange(len(law.steps))[:, None] - np.arange(ratios)) % len(law.steps)
+    earlier = (jnp.arange(len(law.steps))[:, None] - np.arange(ratios)[None]) % len(law.steps)
     in_run = jnp.cumsum(~law.follows[earlier], axis=1) == 0
     log_ratios = jnp.where(in_run, jnp.log(law.ratios)[earlier], 0)[:, ::-1]
     rows = replace(

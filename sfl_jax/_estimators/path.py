@@ -128,7 +128,7 @@ def _aic(regression: Regression, like: Expansion, weights: Any, freedom: Array) 
     much. Here each state's residuals choose their own covariance, `A Aᵀ + white`.
     """
     windows, count = regression.windows, regression.count
-    step = (windows.steps * windows.valid).sum() / count
+    step = windows.steps.sum(where=windows.valid) / count
     whites = (_WHITE_SHARES.astype(count.dtype) / step) ** 2
     segments = regression._replace(noise=as_dtype(Noise(1.0), count.dtype)).segments()
     shared = segments.build, like, weights, whites

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractConstrained, AbstractKernel, Points, Scales, check_laws
@@ -14,7 +14,7 @@ from .._numerics.band import Band, pad_axis
 from .._numerics.compiling import compiled
 from .._numerics.isolation import isolated
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
-from .._numerics.trees import as_dtype, replace
+from .._numerics.trees import ArrayLike, as_dtype, replace
 from .._numerics.wide_trees import with_remainder
 from .._solvers import AbstractSolver, AbstractSystem, Covariance, Expansion, LinearProblem, LowRank
 from .._solvers.penalty import check_channels, given_points
@@ -124,7 +124,7 @@ def _spread_over(centres: Points) -> Points:
     centres = centres[:: -(-len(centres) // _POINTS)]
     neighbours = min(_POINTS // len(centres), len(centres), _MOST_NEIGHBOURS)
     z = lax.stop_gradient(centres.joined)
-    z = z / _or_one(z.var(axis=0)) ** 0.5
+    z = z / _or_one(z.var(axis=0, keepdims=True)) ** 0.5
     _, nearest = lax.top_k(-squared_distances(z, z), neighbours)  # The first is the point itself.
 
     def towards_neighbours(values: Array) -> Array:
@@ -139,13 +139,15 @@ def _with_varied_inputs(field: Field, points: Points) -> Points:
     if not points.u.shape[1]:
         return points
     rates, slopes = jax.linearize(
-        lambda u: field.rates(Points(points.x, points.u + u)), 0 * points.u[0]
+        lambda u: field.rates(Points(points.x, points.u + u[None])), 0 * points.u[0]
     )
     gains = jax.vmap(slopes)(jnp.eye(points.u.shape[1], dtype=rates.dtype))
     # Each input moves so far that it doubles the output that is most sensitive to it.
-    effects = jnp.max(jnp.mean(gains**2, axis=1) / _or_one(jnp.mean(rates**2, axis=0)), axis=1)
+    effects = jnp.max(
+        jnp.mean(gains**2, axis=1) / _or_one(jnp.mean(rates**2, axis=0))[None], axis=1
+    )
     offsets = np.random.default_rng(0).uniform(-1, 1, points.u.shape).astype(rates.dtype)
-    moves = lax.stop_gradient(offsets / _or_one(effects) ** 0.5)
+    moves = lax.stop_gradient(offsets / _or_one(effects)[None] ** 0.5)
     return Points(points.x, points.u + jnp.where(jnp.ptp(points.u, axis=0) == 0, moves, 0))
 
 

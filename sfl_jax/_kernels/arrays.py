@@ -13,14 +13,14 @@ from jaxtyping import Array, Float
 from .._numerics.trees import Function, accepts, needs_two
 
 Rates = Float[Array, "points n"]
-Weights = Float[Array, "groups size shared"]
+Weights = Float[Array, "#groups size shared"]
 
 
 class Points(eqx.Module):
     """Places where a field is evaluated. Without inputs, `u` has no columns."""
 
-    x: Float[Array, "points n"]
-    u: Float[Array, "points m"]
+    x: Float[Array, "*points n"]
+    u: Float[Array, "*points m"]
 
     def __len__(self) -> int:
         return len(self.x)
@@ -101,6 +101,13 @@ class Features(NamedTuple):
     inner: Float[Array, "groups size size"]
     mixing: Float[Array, "n outputs"] | None = None
 
+    @classmethod
+    def of(cls, values: Float[Array, "*outputs points size"]) -> "Features":
+        """Functions whose weights are independent and standard normal."""
+        values = sections(values)
+        identity = jnp.eye(values.shape[-1], dtype=values.dtype)
+        return cls(values, jnp.broadcast_to(identity, (len(values), *identity.shape)))
+
     @property
     def is_coupled(self) -> bool:
         return self.mixing is not None or self.values.shape[2] > 1
@@ -121,7 +128,7 @@ class Features(NamedTuple):
 
 
 def combine(
-    values: Float[Array, "groups points coupled size"],
+    values: Float[Array, "#groups points coupled size"],
     weights: Weights,
     mixing: Array | None = None,
 ) -> Rates:
@@ -146,21 +153,12 @@ def sections(gram: Array) -> Float[Array, "groups points coupled size"]:
     return (gram if gram.ndim == 3 else gram[None])[:, :, None, :]
 
 
-def finite_features(values: Float[Array, "*outputs points size"]) -> Features:
-    """Functions whose weights are independent and standard normal."""
-    values = sections(values)
-    groups, size = len(values), values.shape[-1]
-    return Features(
-        values, jnp.broadcast_to(jnp.eye(size, dtype=values.dtype), (groups, size, size))
-    )
-
-
 def as_matrix(gram: Array, outputs: int) -> Float[Array, "a n b n"]:
     """Any kind of Gram matrix as a full one."""
     if gram.ndim == 4:
         return gram
     diagonal = jnp.moveaxis(sections(gram)[:, :, 0], 0, 1)
-    return diagonal[..., None] * jnp.eye(outputs, dtype=gram.dtype)[:, None, :]
+    return diagonal[..., None] * jnp.eye(outputs, dtype=gram.dtype)[None, :, None, :]
 
 
 def concatenate(parts: list[Features]) -> Features:

@@ -8,10 +8,19 @@ from typing import Any, Literal, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._numerics.hyperparameters import AbstractTunable
-from .._numerics.trees import floating, log_positive, precise, replace, shapes_of
+from .._numerics.trees import (
+    ArrayLike,
+    aligned,
+    floating,
+    log_positive,
+    precise,
+    replace,
+    shapes_of,
+    times,
+)
 from .arrays import (
     Features,
     Points,
@@ -58,7 +67,7 @@ class AbstractKernel(AbstractTunable):
                 "`variance`, or row of `lengthscale`, for each state or one for all."
             )
 
-    def _gram_shape(self, points: Points) -> Array:
+    def _gram_shape(self, points: Points) -> Any:
         return shapes_of(_gram_at_one, self, points)
 
     def feature_shapes(self, centres: Points) -> Features:
@@ -133,14 +142,14 @@ def add_grams(grams: list[Array]) -> Array:
     outputs = next((gram.shape[1] for gram in grams if gram.ndim == 4), None)
     if outputs is not None:
         grams = [as_matrix(gram, outputs) for gram in grams]
-    return functools.reduce(operator.add, grams)
+    return functools.reduce(operator.add, aligned(*grams))
 
 
 def multiply_grams(first: Array, second: Array) -> Array:
     if first.ndim < second.ndim:
         first, second = second, first
     if first.ndim < 4:
-        return first * second
+        return times(first, second)
     if second.ndim > 2:
         raise ValueError(
             "A matrix-valued kernel can only be multiplied by a scalar one: any other product "

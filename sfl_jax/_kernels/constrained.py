@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.trees import log_positive, replace
+from .._numerics.trees import log_positive, replace, times
 from .arrays import Features, Points, Scales
 from .base import AbstractKernel
 from .parts import walk, with_more_variance_in_parts
@@ -49,8 +49,10 @@ class AbstractConstrained(AbstractKernel):
         inputs = centres.u.shape[1]
         if self.gain is not None:
             return centres
-        steps = jnp.eye(1 + inputs, inputs, dtype=centres.u.dtype) * jnp.exp(self.log_input_scale)
-        us = (centres.u + steps[:, None]).reshape(len(steps) * len(centres), inputs)
+        steps = times(
+            jnp.eye(1 + inputs, inputs, dtype=centres.u.dtype), jnp.exp(self.log_input_scale)
+        )
+        us = (centres.u[None] + steps[:, None]).reshape(len(steps) * len(centres), inputs)
         return Points(jnp.tile(centres.x, (len(steps), 1)), us)
 
     def features(self, points: Points, centres: Points) -> Features:

@@ -1,14 +1,14 @@
 """Kernels that act on chosen coordinates, each with a length scale."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from .._numerics.trees import log_positive, replace
+from .._numerics.trees import ArrayLike, log_positive, replace, times
 from .arrays import Points, Scales
 from .base import AbstractKernel, with_more_variance
 
@@ -71,7 +71,7 @@ class AbstractScaledKernel(AbstractKernel):
                 f"`lengthscale` has {inverse.shape[-1]} entries per output, but the kernel sees "
                 f"{z.shape[1]} coordinates: the states and then any inputs, or `coords`."
             )
-        return z * inverse[..., None, :]
+        return times(z, inverse[..., None, :])
 
     def reads_inputs(self, states: int, inputs: int) -> bool:
         return bool(chosen(self.coords, states + inputs).max() >= states)
@@ -79,8 +79,10 @@ class AbstractScaledKernel(AbstractKernel):
     def input_degree(self, states: int, inputs: int) -> float:
         return float("inf") if self.reads_inputs(states, inputs) else 0
 
-    def with_scales(self, lengthscale: np.ndarray, amplitude: np.ndarray) -> Self:
-        lengthscale = lengthscale * np.ones((*amplitude.shape, 1))
+    def with_scales(self, lengthscale: Any, amplitude: Any) -> Self:
+        lengthscale = lengthscale[(None,) * amplitude.ndim] * np.ones(
+            (*amplitude.shape, 1), lengthscale.dtype
+        )
         return replace(
             self,
             log_lengthscale=log_positive(lengthscale, "lengthscale"),

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, DTypeLike, Float, PRNGKeyArray
 
-from .._numerics.trees import fixed
+from .._numerics.trees import aligned, fixed, times
 from .arrays import Features, Points, as_matrix
 from .base import AbstractKernel, Product, Sum, add_grams, multiply_grams, per_output
 from .constrained import AbstractConstrained
@@ -23,7 +23,7 @@ from .symmetry import Symmetrised
 Normals = Callable[..., Array]
 
 
-def normals_from(key: PRNGKeyArray, dtype: jnp.dtype) -> Normals:
+def normals_from(key: PRNGKeyArray, dtype: DTypeLike) -> Normals:
     """A source of independent `normals(*shape)`, the same in either precision."""
     calls = itertools.count()
 
@@ -55,8 +55,8 @@ class _RandomFunctions(AbstractKernel):
         frequencies, phases = self.frequencies[: len(b)], self.phases[: len(b)]
         if isinstance(kernel, RBF | Matern | Periodic):
             z = kernel.embed(kernel.select(a) - kernel.select(b[:1]))
-            waves = jnp.cos(z @ frequencies[:, : z.shape[-1]].T + phases)
-            return per_output(jnp.sqrt(2 * kernel.variance)) * waves
+            waves = jnp.cos(jnp.add(*aligned(z @ frequencies[:, : z.shape[-1]].T, phases)))
+            return times(per_output(jnp.sqrt(2 * kernel.variance)), waves)
         if isinstance(kernel, Sum | Product):
             return kernel.gram(a, b)
         if isinstance(kernel, Symmetrised):
@@ -66,7 +66,7 @@ class _RandomFunctions(AbstractKernel):
                 part.gram(a.without_inputs(), b.without_inputs())
                 for part in (kernel.drift, kernel.gain)
             )
-            inputs = (a.u - kernel.input_centre) * jnp.exp(-kernel.log_input_scale)
+            inputs = kernel.standard_inputs(a)
             return add_grams([drift, multiply_grams(gain, _mixed(inputs, phases))])
         zeros = jnp.zeros_like(kernel.gram(a, b))
         if zeros.ndim == 4 or not kernel.is_finite(states, a.u.shape[1]):
@@ -77,7 +77,7 @@ class _RandomFunctions(AbstractKernel):
 def _mixed(values: Float[Array, "*batch size"], phases: Array) -> Float[Array, "*batch centres"]:
     """Combinations with uncorrelated weights of unit variance: the harmonics of each phase."""
     harmonics = jnp.arange(1, values.shape[-1] + 1, dtype=phases.dtype)[:, None]
-    return math.sqrt(2) * values @ jnp.cos(harmonics * phases)
+    return math.sqrt(2) * values @ jnp.cos(harmonics * phases[None])
 
 
 def _random_functions(kernel: AbstractKernel, centres: Points, normals: Normals) -> AbstractKernel:

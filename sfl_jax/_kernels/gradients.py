@@ -94,8 +94,8 @@ def _heights(
     squares = jnp.mean(coupling(sample) ** 2, axis=2) / (2 * spread[:, None, None]) ** 2
     reach = jnp.sqrt(squares.sum(axis=0))
     fed = reach > 0
-    logs = jnp.where(fed, jnp.log(amplitude / jnp.where(fed, reach, 1)), 0)
-    return jnp.exp(logs.sum(axis=1) / jnp.maximum(fed.sum(axis=1), 1)).squeeze()
+    logs = jnp.where(fed, jnp.log(jnp.reshape(amplitude, (1, -1)) / jnp.where(fed, reach, 1)), 0)
+    return jnp.exp(logs.sum(axis=1) / jnp.maximum(fed.sum(axis=1, dtype=logs.dtype), 1)).squeeze()
 
 
 class _Identity(eqx.Module):

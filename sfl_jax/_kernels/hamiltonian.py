@@ -8,11 +8,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._numerics.band import pad_axis
 from .._numerics.compiling import compiled
-from .._numerics.trees import as_module, fixed, floating, is_traced, precise, replace
+from .._numerics.trees import ArrayLike, as_module, fixed, floating, is_traced, precise, replace
 from .arrays import Features, Points, Scales
 from .base import AbstractKernel, Sum
 from .constrained import AbstractConstrained, kernel_or_default

@@ -6,10 +6,10 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from .._numerics.trees import fixed, floating, replace, require_count
-from .arrays import Features, Points, Scales, finite_features
+from .._numerics.trees import ArrayLike, fixed, floating, replace, require_count, times
+from .arrays import Features, Points, Scales
 from .base import per_output
 from .coordinates import AbstractScaledKernel, Coords, chosen
 
@@ -53,16 +53,21 @@ class Polynomial(AbstractScaledKernel):
         self.degree = degree
         self.centre = floating(centre)
 
+    def _centred(self, points: Points) -> Float[Array, "points d"]:
+        return self.select(points) - self.centre.reshape(1, -1)
+
     def embed(self, points: Points) -> Float[Array, "*outputs points d"]:
-        return self.per_lengthscale(self.select(points) - self.centre)
+        return self.per_lengthscale(self._centred(points))
 
     def gram(self, a: Points, b: Points) -> Array:
-        return per_output(self.variance) * (1 + self.embed(a) @ self.embed(b).mT) ** self.degree
+        return times(
+            per_output(self.variance), (1 + self.embed(a) @ self.embed(b).mT) ** self.degree
+        )
 
     def features(self, points: Points, centres: Points) -> Features:
         if not self.is_finite(points.x.shape[1], points.u.shape[1]):
             return super().features(points, centres)
-        z = self.select(points) - self.centre
+        z = self._centred(points)
         factors = monomial_factors(z.shape[-1], self.degree)
         # The outputs share one set of monomials, in units that keep them from overflowing.
         inverse = self.per_lengthscale(jnp.ones((1, z.shape[1]), z.dtype))
@@ -71,9 +76,11 @@ class Polynomial(AbstractScaledKernel):
             math.factorial(self.degree) / math.prod(map(math.factorial, np.bincount(row)))
             for row in factors
         ]
-        sizes = monomials(inverse / usual, factors) * jnp.asarray(np.sqrt(orderings), z.dtype)
-        sizes = per_output(jnp.exp(self.log_variance / 2)) * sizes
-        return finite_features(sizes * monomials(z * usual, factors))
+        sizes = times(
+            monomials(times(inverse, 1 / usual), factors), np.sqrt(orderings).astype(z.dtype)
+        )
+        sizes = times(per_output(jnp.exp(self.log_variance / 2)), sizes)
+        return Features.of(times(sizes, monomials(z * usual[None], factors)))
 
     def is_finite(self, states: int, inputs: int) -> bool:
         dimension = len(chosen(self.coords, states + inputs))

@@ -33,7 +33,7 @@ class SelectedTerms(AbstractTerms):
     affine: bool = eqx.field(static=True)
 
     def _variables(self, points: Points) -> Float[Array, "factors points"]:
-        w = (points.joined / self.unit).T
+        w = (points.joined / self.unit[None]).T
         return jnp.concatenate([jnp.ones_like(w[:1]), w])
 
     def _monomials(self, with_one: Array) -> Float[Array, "outputs monomials points"]:

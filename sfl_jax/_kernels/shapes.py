@@ -1,5 +1,6 @@
 """Functions of one coordinate with free parameters: waves, saturations, powers and the like.
 
+from .._numerics.trees import aligned
 Each is written for `w = x / unit`, where `unit` is the coordinate's spread in the data, so the
 family does not depend on the user's units. A first parameter `p` is the logarithm of a rate or a
 width; `c` is the data's centre in the same units.
@@ -135,7 +136,7 @@ def with_slopes(xp: Any, value: Callable[..., Any], w: Any, c: Any, parameters: 
     """
     step = 2.0 ** round(np.log2(xp.finfo(w.dtype).eps) / 4)
     shifts = xp.asarray([[0, step, 0, -step, 0], [0, 0, step, 0, -step]], dtype=w.dtype)
-    p, q = (parameters[..., k, None] + shifts[k, :, None] for k in range(2))
+    p, q = (xp.add(*aligned(parameters[..., k, None], shifts[k, :, None])) for k in range(2))
     values = value(xp, w[..., None, :], c[..., None], p, q)
     # A product, because slices would each compile the shapes anew.
     return xp.concatenate([xp.eye(1, 5, dtype=w.dtype), shifts / (2 * step**2)]) @ values

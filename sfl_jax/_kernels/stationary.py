@@ -7,9 +7,9 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from .._numerics.trees import fixed, floating, log_positive
+from .._numerics.trees import ArrayLike, fixed, floating, log_positive, times
 from .arrays import Points, Scales
 from .base import per_output
 from .coordinates import AbstractScaledKernel, Coords, chosen
@@ -49,7 +49,7 @@ class _AbstractRadial(AbstractScaledKernel):
         za, zb = self.select(a), self.select(b)
         origin = lax.stop_gradient(zb[:1])  # A large offset would cost digits when scaled.
         squared = squared_distances(self.embed(za - origin), self.embed(zb - origin))
-        return per_output(self.variance) * self.profile(squared)
+        return times(per_output(self.variance), self.profile(squared))
 
 
 class RBF(_AbstractRadial):
@@ -122,7 +122,7 @@ class Periodic(_AbstractRadial):
         self.period = floating(period)
 
     def embed(self, z: Float[Array, "points d"]) -> Array:
-        angle = 2 * math.pi * z / self.period
+        angle = 2 * math.pi * z / self.period.reshape(1, -1)
         circle = [self.per_lengthscale(jnp.cos(angle)), self.per_lengthscale(jnp.sin(angle))]
         return jnp.concatenate(circle, axis=-1)
 

@@ -4,9 +4,9 @@ from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from .._numerics.trees import fixed, floating, log_positive, replace
+from .._numerics.trees import ArrayLike, aligned, fixed, floating, log_positive, replace, times
 from .arrays import Features, Points, Rates, Scales, Weights, as_matrix, concatenate
 from .base import AbstractKernel, add_grams, multiply_grams
 from .parts import with_more_variance_in_parts
@@ -43,21 +43,26 @@ class ControlAffine(AbstractKernel):
 
     _with_more_variance = with_more_variance_in_parts
 
-    def _inputs(self, points: Points) -> Float[Array, "points m"]:
+    def standard_inputs(self, points: Points) -> Float[Array, "points m"]:
         if points.u.shape[1] == 0:
             raise ValueError("`ControlAffine` needs inputs. Pass `us`, or use its drift kernel.")
-        return (points.u - self.input_centre) * jnp.exp(-self.log_input_scale)
+        return times(
+            jnp.subtract(*aligned(points.u, self.input_centre)), jnp.exp(-self.log_input_scale)
+        )
 
     def gram(self, a: Points, b: Points) -> Array:
         xa, xb = a.without_inputs(), b.without_inputs()
-        forced = multiply_grams(self.gain.gram(xa, xb), self._inputs(a) @ self._inputs(b).T)
+        forced = multiply_grams(
+            self.gain.gram(xa, xb), self.standard_inputs(a) @ self.standard_inputs(b).T
+        )
         return add_grams([self.drift.gram(xa, xb), forced])
 
     def features(self, points: Points, centres: Points) -> Features:
         states = points.without_inputs(), centres.without_inputs()
         gain = self.gain.features(*states)
         columns = [
-            gain._replace(values=gain.values * u[:, None, None]) for u in self._inputs(points).T
+            gain._replace(values=gain.values * u[None, :, None, None])
+            for u in self.standard_inputs(points).T
         ]
         return concatenate([self.drift.features(*states), *columns])
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._numerics.linalg import add_diagonal, map_stack, rounding_ridge
-from .._numerics.trees import fixed, floating, is_traced, replace
+from .._numerics.trees import ArrayLike, fixed, floating, is_traced, replace
 from .arrays import Features, Points, Scales, as_matrix
 from .base import AbstractKernel
 from .constrained import AbstractConstrained, kernel_or_default

@@ -3,18 +3,26 @@
 import abc
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._numerics.compiling import cold_program
-from .._numerics.trees import fixed, log_positive, needs_two, replace, require_count
-from .arrays import Features, Points, Rates, Scales, Weights, finite_features, unless_idle
+from .._numerics.trees import (
+    ArrayLike,
+    fixed,
+    log_positive,
+    needs_two,
+    replace,
+    require_count,
+    times,
+)
+from .arrays import Features, Points, Rates, Scales, Weights, unless_idle
 from .base import AbstractKernel, per_output, with_more_variance
 from .coordinates import Coords, as_coords, chosen
 from .polynomial import monomial_factors, monomials
@@ -22,7 +30,7 @@ from .polynomial import monomial_factors, monomials
 TermValues = Float[Array, "*outputs points terms"]
 
 
-def monomial_name(factors: Sequence[int], names: Sequence[str]) -> str:
+def monomial_name(factors: Iterable[int], names: Sequence[str]) -> str:
     """For indices into `[1, *names]`. The constant has an empty name."""
     powers = Counter(int(factor) for factor in factors if factor)
     return "*".join(names[k - 1] + (f"**{p}" if p > 1 else "") for k, p in sorted(powers.items()))
@@ -43,13 +51,13 @@ class AbstractTerms(AbstractKernel):
         """Each term as a factor times a Python expression, or `None` if it is not to be shown."""
 
     def weighted(self, points: Points) -> TermValues:
-        return self.values(points) * self.deviations()[..., None, :]
+        return times(self.values(points), self.deviations()[..., None, :])
 
     def gram(self, a: Points, b: Points) -> Array:
         return self.weighted(a) @ self.weighted(b).mT
 
     def features(self, points: Points, centres: Points) -> Features:
-        return finite_features(self.weighted(points))
+        return Features.of(self.weighted(points))
 
     def is_finite(self, states: int, inputs: int) -> bool:
         return True
@@ -126,7 +134,7 @@ class Terms(AbstractTerms):
         return jnp.concatenate(columns, axis=1)
 
     def deviations(self) -> Array:
-        return jnp.exp(self.log_variance / 2)[..., None] * self.weights
+        return times(jnp.exp(self.log_variance / 2)[..., None], self.weights)
 
     def names(self, variables: Sequence[str], output: int) -> list[tuple[float, str] | None]:
         powers = [monomial_name(row, variables) for row in self.factors(len(variables))]
@@ -166,7 +174,7 @@ class Gated(AbstractKernel):
     gate: Float[Array, " outputs"] = fixed()
 
     def gram(self, a: Points, b: Points) -> Array:
-        return per_output(self.gate**2) * self.kernel.gram(a, b)
+        return times(per_output(self.gate**2), self.kernel.gram(a, b))
 
     def features(self, points: Points, centres: Points) -> Features:
         features = self.kernel.features(points, centres)
@@ -174,7 +182,7 @@ class Gated(AbstractKernel):
 
     def combined(self, points: Points, centres: Points, weights: Weights) -> Rates:
         own = functools.partial(self.kernel.combined, points, centres, weights)
-        return self.gate * unless_idle(jnp.any(self.gate != 0), own)
+        return self.gate[None] * unless_idle(jnp.any(self.gate != 0), own)
 
     def input_degree(self, states: int, inputs: int) -> float:
         return self.kernel.input_degree(states, inputs)

@@ -17,7 +17,7 @@ class Baseline(eqx.Module):
     offset: Float[Array, " n"]
 
     def __call__(self, xs: Float[Array, "points n"]) -> Rates:
-        return xs @ self.matrix.T + self.offset
+        return xs @ self.matrix.T + self.offset[None]
 
 
 class Positivity(eqx.Module):
@@ -31,7 +31,9 @@ class Positivity(eqx.Module):
     invariants: Float[Array, "invariants n"]
 
     def __call__(self, xs: Float[Array, "points n"], rates: Rates) -> Rates:
-        withheld = jnp.where(self.applies, jnp.maximum(-self.fastest_decay * xs - rates, 0), 0)
+        withheld = jnp.where(
+            self.applies[None], jnp.maximum(-self.fastest_decay * xs - rates, 0), 0
+        )
         # The other states give back what was withheld, each in proportion to its size. Making the
         # invariants orthogonal in that weighting lets each be restored without undoing another.
         sizes, tiny = jnp.abs(xs), jnp.finfo(xs.dtype).tiny ** 0.5

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._data import InputMode
 from .._filters import AbstractFilter, Tikhonov
@@ -17,7 +17,16 @@ from .._numerics.compiling import compiled
 from .._numerics.device import has_float64
 from .._numerics.isolation import constant_unless
 from .._numerics.status import describe, raise_on_failure
-from .._numerics.trees import as_dtype, fixed, floating, is_traced, precise, replace
+from .._numerics.trees import (
+    ArrayLike,
+    aligned,
+    as_dtype,
+    fixed,
+    floating,
+    is_traced,
+    precise,
+    replace,
+)
 from .._numerics.wide_trees import first_largest, with_remainder
 from .._numerics.widen import plus_remainder, remainder_of, widened
 from .._solvers import AbstractSolver, Expansion, Noise, Penalty
@@ -270,7 +279,9 @@ class Field(eqx.Module):
             return rollout
         # The integrator's own error can cross zero.
         least = jnp.where(self.positivity.applies, jnp.finfo(rollout.xs.dtype).tiny, -jnp.inf)
-        return replace(rollout, xs=jnp.maximum(rollout.xs, least.astype(rollout.xs.dtype)))
+        return replace(
+            rollout, xs=jnp.maximum(*aligned(rollout.xs, least.astype(rollout.xs.dtype)))
+        )
 
 
 def with_channels(values: Array, count: int, name: str, what: str) -> Array:
@@ -286,7 +297,7 @@ def with_channels(values: Array, count: int, name: str, what: str) -> Array:
 
 def _energy(field: Field, points: Points) -> Float[Array, " points"]:
     centres = field.expansion.centres
-    gaps = (centres.x - centres.x.mean(axis=0)) / field.scale
+    gaps = (centres.x - centres.x.mean(axis=0, keepdims=True)) / field.scale[None]
     middle = centres[first_largest(-jnp.sum(gaps**2, axis=1))[None]]
     both = jax.tree.map(lambda *parts: jnp.concatenate(parts), middle, points)
     energy = field.expansion.map_kernels(energy_kernel)(both)[:, 0]
@@ -331,7 +342,7 @@ def _map_points(fn: Callable[..., Array], field: Field, x: Array, u: Array | Non
         fn = functools.partial(_in_float64, fn)
     else:
         field = field.widened()
-    field, points = as_dtype((field, Points(*flat)), jnp.result_type(x, field.scale))
+    field, points = as_dtype((field, Points(*flat)), np.promote_types(x.dtype, field.scale.dtype))
     if size <= _CHUNK:
         values = fn(field, points)
     else:

@@ -47,9 +47,13 @@ class Band(eqx.Module):
     def columns(self) -> int:
         return self.stride * (self.rows + self.block)
 
+    @property
+    def _shifts(self) -> np.ndarray:
+        return np.arange(self.stride * (self.reach + 1), dtype=self.offsets.dtype)
+
     def diagonals(self) -> Float[Array, "rows shifts ..."]:
         """Each row's entry at every offset."""
-        hits = self.offsets[..., None] == np.arange(self.stride * (self.reach + 1))
+        hits = self.offsets[..., None] == self._shifts[None, None]
         hits = hits.reshape(hits.shape + (1,) * (self.values.ndim - 2))
         parts = (jnp.where(hits[:, j], self.values[:, j, None], 0) for j in range(hits.shape[1]))
         return functools.reduce(jnp.add, parts)
@@ -76,8 +80,8 @@ class Band(eqx.Module):
         It needs no transposition, so it beats `@` on both sides of a square matrix.
         """
         # XLA keeps the result of a reduction, where it would repeat `diagonals` for each entry.
-        shifts = np.arange(self.stride * (self.reach + 1))[:, None, None]
-        diagonals = jnp.sum(self.values * (self.offsets == shifts), axis=2)
+        hits = self.offsets[None] == self._shifts[:, None, None]
+        diagonals = jnp.sum(jnp.where(hits, self.values[None], 0), axis=2)
         return _shifted_sum(diagonals, x, axis % x.ndim, self.stride)
 
     def transposed_times(self, y: Float[Array, "rows ..."]) -> Float[Array, "columns ..."]:
@@ -86,7 +90,7 @@ class Band(eqx.Module):
 
 
 def _across(weights: Array, x: Array, axis: int) -> Array:
-    return weights.reshape(-1, *[1] * (x.ndim - 1 - axis)) * x
+    return weights.reshape(*[1] * axis, -1, *[1] * (x.ndim - 1 - axis)) * x
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))

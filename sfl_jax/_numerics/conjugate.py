@@ -17,7 +17,7 @@ def _dots(a: Columns, b: Columns) -> Float[Array, "groups 1 columns"]:
 
 
 def descend(
-    times: Operator, precondition: Operator, rhs: Columns, tolerance: float, steps: int | Array
+    times: Operator, precondition: Operator, rhs: Columns, tolerance: float, steps: int
 ) -> tuple[Columns, Bool[Array, ""]]:
     """The solution, and whether every residual fell to `tolerance` of its start.
 

@@ -13,8 +13,8 @@ _LARGEST_GAIN = 8.0
 def lagrange_basis(nodes: Float[Array, " w"], points: Float[Array, " q"]) -> Float[Array, "q w"]:
     """In product form: a Vandermonde solve loses every digit at large step ratios."""
     same = np.eye(len(nodes), dtype=bool)
-    gaps = jnp.where(same, 1, nodes[:, None] - nodes)
-    factors = jnp.where(same, 1, (points[:, None, None] - nodes) / gaps)
+    gaps = jnp.where(same, 1, nodes[:, None] - nodes[None])
+    factors = jnp.where(same[None], 1, (points[:, None, None] - nodes[None, None]) / gaps[None])
     return factors.prod(axis=-1)
 
 
@@ -31,6 +31,7 @@ def interpolate(
 
     `step(k)` is the time from sample `k` to the next.
     """
+    interval, first, last = (jnp.asarray(k, int) for k in (interval, first, last))
     following = jnp.minimum(interval + 1, last)
     result = values[interval] + fraction * (values[following] - values[interval])
     for count in sorted({3, 4, most_nodes}):

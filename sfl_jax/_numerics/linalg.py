@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from .trees import precise
+from .trees import aligned, precise, times
 
 Stack = Float[Array, "groups size size"]
 
@@ -92,11 +92,11 @@ def _cholesky_jvp(primals: tuple[Stack], tangents: tuple[Stack]) -> tuple[Stack,
 
 
 def _half_lower(matrix: Stack) -> Stack:
-    ones = jnp.ones(matrix.shape[-2:], matrix.dtype)
+    ones = jnp.ones((1, *matrix.shape[-2:]), matrix.dtype)
     return matrix * (jnp.tril(ones) + jnp.tril(ones, -1)) / 2
 
 
-def identity_like(matrix: Stack) -> Stack:
+def identity_like(matrix: Array) -> Array:
     return jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
 
 
@@ -154,12 +154,13 @@ def _self_product_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[St
     return self_product(*primals), half + half.mT
 
 
-def diagonal(matrix: Stack) -> Float[Array, "groups size"]:
+def diagonal(matrix: Float[Array, "*groups size size"]) -> Float[Array, "*groups size"]:
     return jnp.diagonal(matrix, axis1=-2, axis2=-1)
 
 
 def add_diagonal(matrix: Array, values: Array) -> Array:
-    return matrix + jnp.eye(matrix.shape[-1], dtype=matrix.dtype) * values[..., None]
+    identity = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+    return jnp.add(*aligned(matrix, times(identity, values[..., None])))
 
 
 def rounding_ridge(matrix: Array) -> Array:

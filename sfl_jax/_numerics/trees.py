@@ -3,18 +3,34 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jaxtyping
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+
+# What users may pass for an array: lists too.
+ArrayLike = jaxtyping.ArrayLike | Sequence[Any]
+
+
+def aligned(*arrays: Any) -> list[Any]:
+    """With leading axes added up to a common rank, so that they broadcast under strict settings."""
+    rank = max(map(np.ndim, arrays))
+    return [x[(None,) * (rank - x.ndim)] if np.ndim(x) else x for x in arrays]
+
+
+def times(first: Any, second: Any) -> Array:
+    """The product of arrays whose ranks depend on the user's hyperparameters."""
+    return jnp.multiply(*aligned(first, second))
 
 
 def is_traced(tree: Any) -> bool:

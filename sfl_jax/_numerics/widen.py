@@ -59,7 +59,9 @@ def widened(fn: Pointwise) -> Pointwise:
     """
 
     def jacobian(parameters: Any, points: Array) -> Array:
-        return jax.jacfwd(lambda shift: fn(parameters, points + shift))(jnp.zeros_like(points[0]))
+        return jax.jacfwd(lambda shift: fn(parameters, points + shift[None]))(
+            jnp.zeros_like(points[0])
+        )
 
     @jax.custom_jvp
     def call(parameters: Any, points: Array) -> Array:

@@ -89,7 +89,7 @@ class Rows(eqx.Module):
         return NormalEquations(normal, projected, log_determinant)
 
 
-def _products(design: Columns, labels: Columns, whiten: AnyWhitener) -> tuple[Stack, Weights]:
+def _products(design: Columns, labels: Array, whiten: AnyWhitener) -> tuple[Stack, Weights]:
     if isinstance(whiten, Unweighted):
         return whiten.products(design), design.mT @ labels
     # One sweep whitens both, with the same rounding.
@@ -149,7 +149,7 @@ class Basis(eqx.Module):
         design = penalty.design(self.expansion, 1, self.weight_count(), 1)[None, :, 0, None, :, 0]
         return Rows(Features(design, design), penalty.labels()[None, :, None], Unweighted(), False)
 
-    def expansion(self, weights: Weights) -> Expansion:
+    def expansion(self, weights: Array) -> Expansion:
         if self.coupled:
             weights = weights.reshape(-1, self.transform.shape[-1], 1)
         return Expansion(self.kernel, self.centres, self.transform @ weights, True)

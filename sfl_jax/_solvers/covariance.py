@@ -29,7 +29,9 @@ class Covariance(eqx.Module):
         rows, width, _, coupled, _ = self.root.values.shape
         if coupled == outputs:
             return self
-        spread = self.root.values * jnp.eye(outputs, dtype=self.variance.dtype)[:, :, None]
+        spread = (
+            self.root.values * jnp.eye(outputs, dtype=self.variance.dtype)[None, None, :, :, None]
+        )
         return Covariance(
             replace(self.root, values=spread.reshape(rows, width, 1, outputs, -1)),
             jnp.broadcast_to(self.variance.mT, (rows, 1, outputs)),

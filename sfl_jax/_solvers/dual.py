@@ -99,7 +99,7 @@ class AbstractDualSystem(AbstractSystem):
         by_row = row_weights.swapaxes(0, 1).reshape(rows, -1, columns)
         return self.problem.forcing.transposed_times(by_row)
 
-    def expansion(self, row_weights: Columns, filtered: Columns) -> Expansion:
+    def expansion(self, row_weights: Columns, filtered: Array) -> Expansion:
         """From the data's unwhitened weights, and whitened ones whose last rows are a penalty's."""
         problem = self.problem
         coefficients = self.at_nodes(row_weights) / problem.count

@@ -129,8 +129,8 @@ class ImplicitGram(NamedTuple):
 
         That of the approximation is exact. Fixed random probes estimate only the difference.
         """
-        counted = jnp.arange(self.root.shape[1])[:, None] < rows
-        probes = counted * self._probes(len(counted), 0)
+        counted = (np.arange(self.root.shape[1]) < rows).astype(self.root.dtype)[None, :, None]
+        probes = counted * self._probes(counted.shape[1], 0)
         small = self.root.mT @ probes
         rhs = jnp.concatenate([self_product(counted * self.root), small], axis=2)
         smoothed, _ = apply_filter(filter, self_product(self.root), rhs)
@@ -138,7 +138,7 @@ class ImplicitGram(NamedTuple):
         difference -= jnp.vdot(small, smoothed[..., -_PROBES:])
         return jnp.trace(smoothed, axis1=1, axis2=2).sum() + difference / _PROBES
 
-    def log_determinant(self, lam: Array) -> Float[Array, ""]:
+    def log_determinant(self, lam: Array | float) -> Float[Array, ""]:
         """Of `I + matrix / lam`.
 
         That of the approximation `P` is exact. With `E` the rest of the matrix, fixed random
@@ -154,7 +154,7 @@ class ImplicitGram(NamedTuple):
         places, weights = np.polynomial.legendre.leggauss(_QUADRATURE_NODES)
         grown = _QUADRATURE_RANGE ** ((places + 1) / 2) / (_QUADRATURE_RANGE - 1)
         shares, weights = (
-            jnp.asarray(np.repeat(x, _PROBES), root.dtype)
+            jnp.asarray(np.repeat(x, _PROBES), root.dtype)[None, None]
             for x in (grown - 1 / (_QUADRATURE_RANGE - 1), weights * grown)
         )
         blended = self._solver(

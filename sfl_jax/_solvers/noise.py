@@ -2,10 +2,10 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._numerics.hyperparameters import AbstractTunable
-from .._numerics.trees import floating, is_traced
+from .._numerics.trees import ArrayLike, floating, is_traced
 
 Level = Float[Array, "*n"]
 

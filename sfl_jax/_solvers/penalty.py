@@ -8,11 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from .._kernels import AbstractKernel, Points, as_matrix
 from .._numerics.compiling import compiled
 from .._numerics.trees import (
+    ArrayLike,
     Function,
     as_dtype,
     as_module,
@@ -185,8 +186,11 @@ def _bend(penalty: Penalty, nodes: Points) -> Float[Array, ""]:
 
     def residuals(size: Array) -> Array:
         return penalty.residuals(
-            lambda at: size * jnp.sin((at.joined - centre) / spread @ waves.astype(z.dtype) + 1)
+            lambda at: (
+                size
+                * jnp.sin((at.joined - centre[None]) / spread[None] @ waves.astype(z.dtype) + 1)
+            )
         )
 
     slopes = jax.vmap(jax.jacfwd(residuals))(jnp.array([1, 0, -2], z.dtype))
-    return jnp.abs(slopes - slopes[0]).max() / (jnp.abs(slopes).max() + jnp.finfo(z.dtype).tiny)
+    return jnp.abs(slopes - slopes[:1]).max() / (jnp.abs(slopes).max() + jnp.finfo(z.dtype).tiny)

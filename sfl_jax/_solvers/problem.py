@@ -28,10 +28,10 @@ class LinearProblem(eqx.Module):
     """
 
     nodes: Points
-    used: Bool[Array, " nodes"]
+    used: Bool[Array, "*pieces nodes"]
     forcing: Band
-    labels: Float[Array, "rows n"]
-    valid: Bool[Array, " rows"]
+    labels: Float[Array, "*pieces rows n"]
+    valid: Bool[Array, "*pieces rows"]
     covariance: Covariance | None
     penalty: Penalty | None = None
 
@@ -50,7 +50,7 @@ class LinearProblem(eqx.Module):
         """
         back, ahead = windows.extent
         stride, reach = windows.nodes_per_sample, back + ahead
-        corner = jnp.arange(len(labels))[:, None] - back
+        corner = jnp.arange(len(labels), dtype=windows.index.dtype)[:, None] - back
         covariance = None
         if sensitivity is not None and variance is not None:
             root = Band(sensitivity, windows.samples - corner, 1, reach)
@@ -109,7 +109,7 @@ class LinearProblem(eqx.Module):
         whole = self.padded(height)
         pieces, stride = len(whole.labels) // height, self.forcing.stride
         span = stride * (height + self.forcing.block)
-        index = stride * height * jnp.arange(pieces)[:, None] + np.arange(span)
+        index = stride * height * jnp.arange(pieces)[:, None] + np.arange(span)[None]
         by_row = (whole.forcing, whole.labels, whole.valid, whole.covariance)
         return LinearProblem(
             whole.nodes[index],

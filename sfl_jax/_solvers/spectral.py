@@ -117,7 +117,7 @@ def _divided_differences(filter: AbstractFilter, values: Array, bound: Array) ->
 
 
 @jax.custom_jvp
-def first_order_only(values: Array, matrix: Stack) -> Array:
+def first_order_only(values: Array, matrix: Array) -> Array:
     return values
 
 

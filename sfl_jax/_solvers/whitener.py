@@ -13,8 +13,8 @@ from .._numerics.band import pad_axis
 from .._numerics.linalg import Stack, diagonal, inverse_cholesky, self_product
 from .._numerics.trees import precise
 
-Blocks = Float[Array, "blocks groups size size"]
-Columns = Float[Array, "groups rows columns"]
+Blocks = Float[Array, "blocks #groups size size"]
+Columns = Float[Array, "#groups rows columns"]
 
 
 class Whitener(eqx.Module):
@@ -80,7 +80,7 @@ class Whitener(eqx.Module):
 
     def inverse_blocks(self) -> tuple[Blocks, Blocks]:
         """The `diagonal` and `left` blocks of `C⁻¹`, by Takahashi's recurrence."""
-        identity = jnp.eye(self.own.shape[-1], dtype=self.own.dtype)
+        identity = jnp.eye(self.own.shape[-1], dtype=self.own.dtype)[None]
 
         def retreat(later: Array, link: Array) -> tuple[Array, Array]:
             current = identity + link.mT @ later @ link

@@ -6,12 +6,12 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from .._data import Trajectories
 from .._kernels import Points
 from .._numerics.compiling import compiled
-from .._numerics.trees import as_module, floating, require_count
+from .._numerics.trees import ArrayLike, as_module, floating, require_count
 from .._stencils import AdamsBashforth
 from .make import make_windows
 from .windows import Windows

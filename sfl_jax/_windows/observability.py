@@ -71,9 +71,9 @@ def _weakest_direction(sized: Array, seen: Array) -> Float[Array, " d"]:
     """The `v` that minimises `|seen v| / |sized v|`. Normal equations lose half the digits."""
     lengths = jnp.linalg.norm(sized, axis=0)
     lengths = jnp.where(lengths > 0, lengths, 1)
-    _, spreads, axes = jnp.linalg.svd(sized / lengths, full_matrices=False)
+    _, spreads, axes = jnp.linalg.svd(sized / lengths[None], full_matrices=False)
     null = spreads <= 8 * len(lengths) * jnp.finfo(spreads.dtype).eps
-    unit = axes.T * jnp.where(null, 0, 1 / spreads) / lengths[:, None]
+    unit = axes.T * jnp.where(null, 0, 1 / spreads)[None] / lengths[:, None]
     gains = seen @ unit
     # Extra rows make the null directions the strongest, so that they are never chosen.
     barrier = jnp.diag(jnp.where(null, 1 + jnp.linalg.norm(gains), 0))

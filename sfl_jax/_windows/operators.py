@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._kernels import Points
-from .._numerics.trees import floating, log_positive, precise
+from .._numerics.trees import ArrayLike, floating, log_positive, precise
 from .._stencils import AbstractStencil
 from .windows import Windows
 
@@ -77,6 +77,6 @@ def window_positions(stencil: AbstractStencil, ratios: ArrayLike) -> Float[Array
 def node_lags(windows: Windows) -> Float[Array, "rows width"]:
     """The time of each entry of `windows.index`, from the start of its row's anchor step."""
     samples = windows.samples
-    gaps = windows.steps[samples[:, :-1]] * jnp.diff(samples, axis=1)
+    gaps = jnp.where(jnp.diff(samples, axis=1) > 0, windows.steps[samples[:, :-1]], 0)
     behind = samples[:, :-1] < jnp.arange(len(samples))[:, None]
-    return jnp.cumsum(jnp.pad(gaps, ((0, 0), (1, 0))), axis=1) - (gaps * behind).sum(1)[:, None]
+    return jnp.cumsum(jnp.pad(gaps, ((0, 0), (1, 0))), axis=1) - gaps.sum(1, where=behind)[:, None]

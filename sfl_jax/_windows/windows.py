@@ -11,7 +11,7 @@ from .._data import InputMode
 from .._kernels import Points
 from .._numerics.compiling import compiled
 from .._numerics.isolation import isolated
-from .._numerics.status import Status, failure_unless
+from .._numerics.status import Status, failure_unless, first_failure
 from .._numerics.trees import as_module, replace
 from .._stencils import AbstractStencil
 from .chain import Chain, run_bounds
@@ -125,7 +125,7 @@ def windows_on(
     fits = chain.linked & (first <= start) & (start <= latest)
 
     anchor = jnp.where(fits, row - start, stencil.anchor)
-    spanned = jnp.clip(start[:, None] + np.arange(width - 1), 0, len(row) - 1)
+    spanned = jnp.clip(start[:, None] + np.arange(width - 1)[None], 0, len(row) - 1)
     ratios = jnp.where(fits[:, None], steps[spanned] / steps[:, None], 1)
     a, b = jax.vmap(lambda *args: _rate_form(stencil, *args))(ratios, anchor)
     uniform = jax.vmap(lambda k: _rate_form(stencil, jnp.ones_like(ratios[0]), k))(
@@ -139,20 +139,20 @@ def windows_on(
     lowered = chain.linked & ((latest < first) | (fits & ~tame)) & fallback
     trapezoid = jnp.pad(jnp.array([[-1, 1], [0.5, 0.5]], a.dtype), ((0, 0), (0, width - 2)))
     a, b = (
-        jnp.where(full[:, None], weights, lowered[:, None] * simple)
+        jnp.where(full[:, None], weights, jnp.where(lowered[:, None], simple[None], 0))
         for weights, simple in zip((a, b), trapezoid, strict=True)
     )
     samples = jnp.where(
         full[:, None],
-        start[:, None] + np.arange(width),
-        row[:, None] + lowered[:, None] * (np.arange(width) > 0),
+        start[:, None] + np.arange(width)[None],
+        row[:, None] + (lowered[:, None] & (np.arange(width) > 0)[None]).astype(int),
     )
     nodes, index = Points(chain.xs, chain.us), samples
     if held:
         arriving = jnp.roll(chain.us, 1, axis=0)
         inputs = jnp.stack([arriving, chain.us], axis=1).reshape(2 * len(row), -1)
         nodes = Points(jnp.repeat(chain.xs, 2, axis=0), inputs)
-        index = 2 * samples + (samples <= row[:, None])
+        index = 2 * samples + (samples <= row[:, None]).astype(int)
     valid = full | lowered
     windows = Windows(
         nodes=nodes,
@@ -174,9 +174,9 @@ def windows_on(
 def _rate_form(stencil: AbstractStencil, ratios: Array, anchor: Array) -> tuple[Array, Array]:
     """Coefficients for steps given in units of the anchor interval."""
     # Summed outwards from the anchor, so that a long step cannot swallow a short one.
-    gap, node = np.arange(len(ratios)), np.arange(len(ratios) + 1)[:, None]
+    gap, node = np.arange(len(ratios))[None], np.arange(len(ratios) + 1)[:, None]
     signs = (gap < node).astype(ratios.dtype) - (gap < anchor).astype(ratios.dtype)
-    alpha, beta = stencil.on_positions((signs * ratios).sum(axis=1), anchor)
+    alpha, beta = stencil.on_positions((signs * ratios[None]).sum(axis=1), anchor)
     return alpha / beta.sum(), beta / beta.sum()
 
 
@@ -193,4 +193,5 @@ def residual(windows: Windows, field: Callable[..., Any]) -> Float[Array, "rows 
 @isolated
 def _residual(windows: Windows, field: Callable[..., Any]) -> tuple[Array, Array]:
     difference = windows.labels - windows.forcing(windows.nodes.evaluate(field))
-    return jnp.where(windows.ok, difference, jnp.inf), windows.status
+    finite = failure_unless(jnp.isfinite(difference).all(), Status.STATES_INFINITE)
+    return jnp.where(windows.ok, difference, jnp.inf), first_failure(windows.status, finite)

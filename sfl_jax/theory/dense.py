@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._estimators.linear import Regression
 from .._filters import AbstractFilter
@@ -14,7 +14,7 @@ from .._kernels import Points, as_matrix
 from .._models import Field
 from .._numerics.compiling import compiled
 from .._numerics.status import Status, raise_on_failure
-from .._numerics.trees import is_traced
+from .._numerics.trees import ArrayLike, is_traced
 from .._solvers import Exact, Noise
 from .._solvers.exact import ExactSystem
 from .._windows import Windows
@@ -148,7 +148,7 @@ class DenseProblem(NamedTuple):
         weights = (self.spectrum * self.gains(filter) ** 2)[..., None]
         return math.sqrt(np.sum(weights * self.labels**2) / self.count)
 
-    def unexplained(self, weights: Float[np.ndarray, "groups rows"]) -> Matrices:
+    def unexplained(self, weights: Float[np.ndarray, "groups values"]) -> Matrices:
         """The prior at the queries, less each eigenvector's part times its weight."""
         return self.prior - self.cross.mT @ (weights[..., None] * self.cross) / self.count
 

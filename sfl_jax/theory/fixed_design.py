@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike
 
 from .._estimators.linear import solve
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
+from .._numerics.trees import ArrayLike
 from .._solvers import Noise
 from .._windows import Windows
 from .._windows.laws import design_law, points_like

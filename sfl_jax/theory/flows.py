@@ -7,12 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from .._kernels import Points
 from .._models import simulate
 from .._numerics.compiling import compiled
-from .._numerics.trees import as_module, floating
+from .._numerics.trees import ArrayLike, as_module, floating
 from .._windows import Windows, residual
 from .._windows.observability import observability
 from .._windows.operators import FlowMap, node_lags, states_at
@@ -84,7 +84,7 @@ def lift_terms(
     flow_error = np.asarray(_flow_labels(windows, as_module(flow)) - windows.labels)
     lifting = flow_error + np.asarray(residual(windows, lifted))
     terms = lifting, flow_error, np.asarray(residual(windows, truth))
-    lifting, flow_error, defect = (float(np.sqrt(np.sum(t**2) / windows.count)) for t in terms)
+    lifting, flow_error, defect = (float(np.sqrt(np.sum(t**2) / int(windows.count))) for t in terms)
     return LiftTerms(lifting, flow_error, defect, seen)
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._data import Trajectories
 from .._estimators.linear import expect, solve
@@ -19,7 +19,7 @@ from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
 from .._models import simulate
 from .._numerics.compiling import compiled
-from .._numerics.trees import as_module, floating, replace, require_count
+from .._numerics.trees import ArrayLike, as_module, floating, replace, require_count
 from .._solvers import AbstractSolver, LowRank, Noise
 from .._stencils import AbstractStencil, AdamsMoulton, CentredAdams
 from .._windows import make_windows, residual

@@ -7,14 +7,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._estimators.linear import expect
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Points, sections
 from .._models.field import with_channels
 from .._numerics.compiling import compiled
-from .._numerics.trees import as_dtype, floating
+from .._numerics.trees import aligned, ArrayLike, as_dtype, floating
 from .._solvers import Expansion
 from .dense import require_between
 
@@ -40,7 +40,7 @@ def _evaluate(expansion: Expansion, x: Array, u: Array) -> Array:
     def at_point(x: Array, u: Array) -> Array:
         return expansion(Points(x[None], u[None]))[0]
 
-    return jnp.vectorize(at_point, signature="(n),(m)->(n)")(x, u)
+    return jnp.vectorize(at_point, signature="(n),(m)->(n)")(*aligned(x, u))
 
 
 def source_target(

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike
 
 from .._estimators.linear import Regression
 from .._kernels import AbstractKernel
+from .._numerics.trees import ArrayLike
 from .._solvers import Noise
 from .._windows import Windows
 from .._windows.laws import design_law

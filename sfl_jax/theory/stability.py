@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from .._estimators.linear import expect
 from .._numerics.compiling import compiled
-from .._numerics.trees import floating
+from .._numerics.trees import ArrayLike, floating
 from .._stencils import AbstractStencil
 from .._windows.operators import window_positions
 

@@ -34,7 +34,7 @@ class Cauchy(sfl.AbstractKernel):
     width: jax.Array
 
     def gram(self, a, b):
-        return 1 / (1 + jnp.sum((a.x[:, None] - b.x) ** 2, axis=-1) / self.width**2)
+        return 1 / (1 + jnp.sum((a.x[:, None] - b.x[None]) ** 2, axis=-1) / self.width**2)
 
 
 def gravity(x):

@@ -46,7 +46,7 @@ def test_grad_without_jit_reaches_what_known_closes_over():
         return sfl.solve(windows, sfl.RBF(), sfl.Tikhonov(0.1), known=lambda x: -pull * x)(X).sum()
 
     # The rate is affine in `pull`.
-    assert jax.grad(rate)(0.5) == pytest.approx(rate(1.0) - rate(0.0), rel=1e-9)
+    np.testing.assert_allclose(jax.grad(rate)(0.5), rate(1.0) - rate(0.0), rtol=1e-9)
 
 
 @pytest.mark.parametrize("solver", [sfl.Exact(), sfl.LowRank(12)], ids=["exact", "low rank"])
@@ -92,8 +92,9 @@ def test_solve_invents_no_damping_but_descent_finds_it(exchange):
 
 
 def test_the_best_of_a_path_is_near_the_best_without_a_noise_level():
-    ts, xs = truth.runs(count=2, samples=400, duration=8.0, noise=0.02)
-    lams, clean = np.geomspace(1e-9, 1e-1, 17), truth.runs(count=2, samples=400, duration=8.0)[1]
+    ts, lams = np.linspace(0, 8, 400), np.geomspace(1e-9, 1e-1, 17)
+    clean = np.stack([truth.flow(truth.pendulum, start, ts) for start in ([2.0, 0], [0, 1.0])])
+    xs = clean + 0.02 * np.random.default_rng(0).standard_normal(clean.shape)
     options = {"solver": sfl.LowRank(40)}
     path = sfl.solve_path(windows_of(xs, ts), sfl.RBF(2.0), sfl.Tikhonov(lams), **options)
     errors = [truth.relative_error(field(clean), truth.pendulum(clean)) for field in path]
@@ -118,7 +119,9 @@ def test_every_filter_is_tuned_by_gradient_about_as_well_as_tikhonov():
 
     def step(state, _):
         loss = lambda filter: jnp.mean(sfl.residual(validation, solved(filter)) ** 2)  # noqa: E731
-        update, moments = optimiser.update(jax.grad(loss)(state[0]), state[1])
+        gradient = jax.grad(loss)(state[0])
+        with jax.numpy_dtype_promotion("standard"):  # Optax raises floats to integer powers.
+            update, moments = optimiser.update(gradient, state[1])
         return (optax.apply_updates(state[0], update), moments), None
 
     @jax.jit

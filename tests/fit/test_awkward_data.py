@@ -145,8 +145,8 @@ def test_dates_and_states_of_very_different_sizes():
     stamps = np.datetime64("2026-03-01") + (ts * 3600e3).astype("timedelta64[ms]")
     units = np.array([1e-2, 1e2])
     model = sfl.fit(sfl.Trajectories(stamps, xs * units))
-    assert error(lambda x: model(x * units) * 3600 / units) < 0.01
+    assert error(lambda x: np.asarray(model(x * units)) * 3600 / units) < 0.01
     clean = truth.runs(**SHAPE)[1][0]
     np.testing.assert_allclose(
-        model.simulate(clean[0] * units, stamps[0]).xs / units, clean, atol=0.05
+        np.asarray(model.simulate(clean[0] * units, stamps[0]).xs) / units, clean, atol=0.05
     )

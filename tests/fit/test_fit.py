@@ -111,7 +111,7 @@ def test_units_origin_order_and_padding_change_nothing(field):
     )
     model, reference = sfl.fit(data), fitted(field)
     assert model.report.choice == reference.report.choice
-    gap = truth.relative_error(model(units * xs) * minute / units, reference(xs))
+    gap = truth.relative_error(np.asarray(model(units * xs)) * minute / units, reference(xs))
     assert gap < error(reference, field, xs) / 5
 
 
@@ -218,7 +218,7 @@ def test_data_that_no_equation_fits_gets_bounded_rollouts():
     xs = np.stack([np.sin(phases), np.cos(phases)], axis=-1) + wander
     model = sfl.fit(sfl.Trajectories(ts, xs))
     assert model.report.held_out and model.report.tried.all(), model.report
-    assert model.report.rollout_error == min(model.report.rollout_errors)
+    assert model.report.chosen == np.argmin(model.report.rollout_errors)
     assert np.abs(model.simulate(xs[:, 0], np.arange(100.0)).xs).max() < 3 * np.abs(xs).max()
 
 

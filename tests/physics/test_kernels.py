@@ -139,7 +139,9 @@ def test_symmetry_needs_no_symmetric_base_and_no_orthogonal_group():
     group = units[:, None] * rotations(3) / units
     kernel = sfl.Equivariant(group, sfl.RBF(units * [[1.0, 2.0], [3.0, 0.5]], units**2))
     x, y = FRESH[:2] * units
-    grams = jax.jit(jax.vmap(lambda q: kernel(q @ x, y)))(group) / units[:, None] / units
+    grams = (
+        np.asarray(jax.jit(jax.vmap(lambda q: kernel(q @ x, y)))(group)) / units[:, None] / units
+    )
     np.testing.assert_allclose(grams, rotations(3) @ grams[0], atol=1e-12)
     assert np.abs(grams[0]).max() > 0.01
 

@@ -29,7 +29,8 @@ def test_projection_removes_divergence_and_error_in_any_units():
     projected = sfl.project(model, sfl.DivergenceFree())
     sources = jax.jit(jax.vmap(lambda x: divergence(projected, x)))(points)
     assert np.abs(sources).max() < 1e-9
-    assert rms(projected(points) / units - truth) < 0.9 * rms(model(points) / units - truth)
+    after, before = (rms(np.asarray(f(points)) / units - truth) for f in (projected, model))
+    assert after < 0.9 * before
     with pytest.raises(ValueError, match="no posterior"):
         projected.std(points)
 

@@ -64,7 +64,7 @@ def test_std_matches_the_dense_posterior_and_returns_to_the_prior(solver):
 def test_samples_have_the_posterior_mean_and_covariance(solver):
     model = solved(solver, pendulum_windows())
     values = jax.jit(jax.vmap(lambda key: model.sample(key)(QUERIES) - model(QUERIES)))(KEYS)
-    scores, std = np.reshape(values / dense_std(), (DRAWS, -1)), dense_std().ravel()
+    scores, std = np.reshape(np.asarray(values) / dense_std(), (DRAWS, -1)), dense_std().ravel()
     assert np.abs(scores.mean(axis=0)).max() < 4 / DRAWS**0.5
     correlation = dense_covariance() / std / std[:, None]
     np.testing.assert_allclose(scores.T @ scores / DRAWS, correlation, atol=0.2)
@@ -143,7 +143,7 @@ def test_std_has_a_slope_even_in_a_row_that_is_known_exactly():
     kernel = sfl.Projected(sfl.RBF(LENGTH), [[0.0], [1.0]])
     options = {"noise": sfl.Noise(NOISE), "solver": SOLVERS["low_rank"]}
     model = sfl.solve(
-        pendulum_windows(), kernel, known=lambda x: x[::-1] * np.array([1, 0]), **options
+        pendulum_windows(), kernel, known=lambda x: x[::-1] * np.array([1.0, 0]), **options
     )
     x, steps = QUERIES[4], 1e-5 * np.eye(2)
     expected = (model.std(x + steps) - model.std(x - steps)).T / 2e-5

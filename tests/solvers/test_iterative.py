@@ -91,7 +91,7 @@ def test_gradients_in_the_kernel_filter_noise_and_data(index):
     assert_gradient_matches_differences(loss, (sfl.RBF(), all_filters()[index], NOISE, xs), 1e-5)
 
 
-def test_too_few_steps_give_a_status_and_never_a_wrong_gradient():
+def test_too_few_steps_give_a_status_and_pass_no_gradient_on():
     windows, solver = windows_of(), sfl.Iterative(rank=2, max_steps=2)
 
     def solved(lengthscale):
@@ -99,7 +99,7 @@ def test_too_few_steps_give_a_status_and_never_a_wrong_gradient():
         return field.expansion.coefficients.sum(), field
 
     gradient, field = jax.jit(jax.grad(solved, has_aux=True))(1.0)
-    assert not field.ok and "did not converge" in field.message and np.isnan(gradient)
+    assert not field.ok and "did not converge" in field.message and gradient == 0
     with pytest.raises(RuntimeError, match="did not converge"):
         solved(1.0)
 

@@ -7,7 +7,7 @@ from scipy.linalg import eigh
 import sfl_jax as sfl
 
 UNIFORM = np.arange(41) * np.pi / 20
-MODES = np.arange(21)
+MODES = np.arange(21.0)
 
 
 def on_circle(ts):

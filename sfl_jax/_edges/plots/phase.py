@@ -2,8 +2,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import ArrayLike
 
+from ..._numerics.trees import ArrayLike
 from ..._data import Trajectories
 from ..._models import Field
 from ..replay import runs_of
