@@ -1,6 +1,5 @@
 """Functions of one coordinate with free parameters: waves, saturations, powers and the like.
 
-from .._numerics.trees import aligned
 Each is written for `w = x / unit`, where `unit` is the coordinate's spread in the data, so the
 family does not depend on the user's units. A first parameter `p` is the logarithm of a rate or a
 width; `c` is the data's centre in the same units.
@@ -10,6 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from .._numerics.trees import aligned
 
 
 class Shape(NamedTuple):
