@@ -1,4 +1,11 @@
-from ._edges.cli import app
+from ._edges.interrupts import interruptible
+
+
+def main() -> None:
+    with interruptible():  # Importing JAX takes seconds, and would turn Ctrl-C into a traceback.
+        from ._edges.cli import app
+    app(prog_name="sfl")
+
 
 if __name__ == "__main__":
-    app(prog_name="sfl")
+    main()

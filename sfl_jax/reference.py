@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ._data import InputMode, Trajectories
 from ._models import simulate
+from ._numerics.device import has_float64
 from ._numerics.trees import ArrayLike, as_module, floating, is_traced
 
 
@@ -84,9 +85,18 @@ def sample(
     if us is not None:
         input_mode = input_mode or ("smooth" if callable(us) else "held")
         us = as_module(us) if callable(us) else _on_grid(floating(us), shape)
-    xs, inputs, ok = _flows(as_module(f), x0, times[:, 0], times - times[:, :1], us, input_mode)
-    if not is_traced(ok) and not np.all(ok):
-        raise RuntimeError("The field blew up or is stiff on `ts`, or `ts` is not increasing.")
+    rollout = simulate(
+        f,
+        jnp.broadcast_to(x0, (*runs, x0.shape[-1])),
+        times,
+        us,
+        inputs=0 if us is None else 1 if callable(us) else us.shape[-1],
+        input_mode=input_mode,
+        rtol=max(1e-12, 2 * float(jnp.finfo(x0.dtype).eps)),
+    )
+    if not is_traced(rollout.status) and not np.all(rollout.ok):
+        raise RuntimeError(f"The field blew up on `ts`. {rollout.message}")
+    xs, inputs = rollout.xs, _sampled(us, times, rollout.xs) if callable(us) else us
     if key is not None:
         xs = xs + floating(noise).astype(xs.dtype) * jax.random.normal(key, xs.shape, xs.dtype)
     elif is_traced(noise) or np.any(noise):
@@ -100,29 +110,13 @@ def _on_grid(us: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(us, shape + us.shape[-1:])
 
 
-@eqx.filter_jit
-def _flows(f: Any, x0: Array, origins: Any, elapsed: Any, us: Any, mode: Any) -> Any:
-    law = us if callable(us) else None
-
-    def flow(start: Array, origin: Array, ts: Array, levels: Any) -> Any:
-        def shifted(t: Array, x: Array) -> Array:
-            assert law is not None
-            return jnp.atleast_1d(jnp.asarray(law(origin + t, x), x.dtype))
-
-        given = levels if law is None else shifted
-        rollout = simulate(
-            f,
-            start,
-            ts,
-            given,
-            inputs=int(given is not None) if levels is None else levels.shape[-1],
-            input_mode=mode,
-            rtol=max(1e-12, 2 * float(jnp.finfo(start.dtype).eps)),
-        )
-        return rollout.xs, levels if law is None else jax.vmap(shifted)(ts, rollout.xs), rollout.ok
-
-    starts = jnp.broadcast_to(x0, (len(elapsed), x0.shape[-1]))
-    return jax.vmap(flow)(starts, origins, elapsed, us if law is None else None)
+def _sampled(law: Callable[..., Any], ts: Any, xs: Array) -> Any:
+    """In float64 where possible, since float32 would merge large time stamps."""
+    at_samples = jax.vmap(jax.vmap(lambda t, x: jnp.atleast_1d(jnp.asarray(law(t, x), xs.dtype))))
+    if is_traced((ts, xs)) or not has_float64():
+        return at_samples(ts.astype(xs.dtype), xs)
+    with jax.enable_x64(True):
+        return at_samples(ts.astype(float), xs.astype(float))
 
 
 def field_error(model: Callable[..., Any], truth: Callable[..., Any], data: Trajectories) -> float:

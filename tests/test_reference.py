@@ -38,3 +38,11 @@ def test_sample_with_a_callable_input_and_noise():
     assert np.std(data.xs[0, :, 0] - np.sin(ts)) == pytest.approx(0.1, rel=0.1)
     with pytest.raises(ValueError, match="needs a `key`"):
         sfl.reference.sample(lambda x: -x, 1.0, ts, noise=0.1)
+
+
+def test_a_callable_input_sees_large_time_stamps_exactly():
+    ts = 1.7e9 + np.arange(0, 101, 10.0)
+    with jax.enable_x64(False):
+        data = sfl.reference.sample(lambda x, u: u, 0.0, ts, us=lambda t, x: (t - 1.7e9) / 100)
+    np.testing.assert_allclose(data.us[0, :, 0], np.arange(11) / 10, rtol=1e-6)
+    np.testing.assert_allclose(data.xs[0, -1], 50, rtol=1e-5)

@@ -247,18 +247,20 @@ class Field(eqx.Module):
     ) -> Rollout:
         """Integrate from `x0` at `ts[0]`, giving one row per time.
 
-        A rollout that blows up does not raise: check `rollout.ok` and `rollout.message`.
+        A stiff model gets implicit steps. A rollout that blows up does not raise: check
+        `rollout.ok` and `rollout.message`.
 
         Args:
             x0: One start, or a batch of them.
-            ts: Increasing times.
+            ts: Increasing or decreasing times: shared, or one row for each start.
             us: An array with one row per time, read as the model's `input_mode` says; a
-                constant; or a callable `us(t, x)`.
+                constant; or a callable `us(t, x)` of absolute time.
             dt: Take fixed Runge-Kutta steps no longer than this. Both derivative modes work.
             rtol: Relative tolerance of the adaptive steps: 1e-8, or 1e-5 in float32.
             atol: Absolute tolerance: `rtol` times each state's scale, over 100.
             max_steps: Give up after this many steps.
-            adjoint: How Diffrax differentiates the adaptive steps. The default is reverse-only.
+            adjoint: Diffrax's `RecursiveCheckpointAdjoint`, which is the default and reverse-only,
+                or its `ForwardMode` or `DirectAdjoint`.
         """
         self.require_usable()
         rollout = simulate(

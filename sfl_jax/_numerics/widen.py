@@ -16,7 +16,6 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from .device import has_float64 as has_float64
 from .trees import as_dtype, precise
 
 Pointwise = Callable[[Any, Float[Array, "points d"]], Float[Array, "points ..."]]

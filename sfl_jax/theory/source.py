@@ -14,7 +14,7 @@ from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Points, sections
 from .._models.field import with_channels
 from .._numerics.compiling import compiled
-from .._numerics.trees import aligned, ArrayLike, as_dtype, floating
+from .._numerics.trees import ArrayLike, aligned, as_dtype, floating
 from .._solvers import Expansion
 from .dense import require_between
 

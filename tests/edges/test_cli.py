@@ -184,6 +184,18 @@ def test_an_error_is_one_line_and_touches_no_file(line, message):
     assert before == {path: path.read_bytes() for path in Path().iterdir()}
 
 
+def test_ctrl_c_is_quiet_while_the_libraries_load():
+    script = """
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, a: event == "import" and a[0] == "jax" and os.kill(os.getpid(), 2))
+from sfl_jax.__main__ import main
+main()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, b"")
+
+
 def test_ctrl_c_stops_a_fit_at_once():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     # A test runner in the background passes on that it ignores the signal.

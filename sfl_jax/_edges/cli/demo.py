@@ -7,7 +7,7 @@ from scipy.integrate import solve_ivp
 from ... import _fit
 from ..._data import Trajectories
 from ...reference import field_error, van_der_pol
-from .shell import interruptible
+from ..interrupts import interruptible
 
 _RUNS, _SAMPLES, _NOISE = 8, 64, 0.02
 

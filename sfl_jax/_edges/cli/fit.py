@@ -10,11 +10,12 @@ from ... import _fit
 from ..._data import Trajectories
 from ..._models import Field
 from ..atomic import replacing
+from ..interrupts import interruptible
 from ..plots import rollouts
 from ..storage import save
 from ..tables.options import checked_options
 from . import options
-from .shell import check_outputs, interruptible
+from .shell import check_outputs
 from .show import description
 
 _PLOT_FORMATS = (".png", ".pdf", ".svg")

@@ -1,19 +1,16 @@
-"""How every command treats errors, Ctrl-C and the user's files."""
+"""How every command treats errors and the user's files."""
 
-import contextlib
 import functools
 import inspect
 import re
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import typer
 
-from ..._numerics.widen import has_float64
+from ..._numerics.device import has_float64
 from ..atomic import writable
 
 
@@ -47,20 +44,6 @@ def _with_flags(message: str, function: Callable[..., None]) -> str:
         return switches.get(match[2], f"`--{name} {match[2]}`")
 
     return re.sub(r"`(\w+)=([^`]*)`", flag, message)
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Let Ctrl-C end the process at once: Python would wait for XLA. Write no file inside."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def check_outputs(outputs: list[Path | None], sources: list[Path], force: bool) -> None:

@@ -10,10 +10,11 @@ from typer import Option
 from ..._models import Field, Rollout
 from ..._numerics.trees import replace
 from ..atomic import replacing
+from ..interrupts import interruptible
 from ..replay import Run, runs_of, starts
 from ..tables import read_table
 from . import options
-from .shell import check_outputs, interruptible
+from .shell import check_outputs
 from .show import read_field
 
 

@@ -3,9 +3,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._numerics.trees import ArrayLike
 from ..._data import Trajectories
 from ..._models import Field
+from ..._numerics.trees import ArrayLike
 from ..replay import runs_of
 from .canvas import MODEL, MUTED, check_arguments, completed, dots, literal, panels
 

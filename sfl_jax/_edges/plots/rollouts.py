@@ -7,8 +7,8 @@ import numpy as np
 
 from ..._data import Trajectories
 from ..._models import Field, Rollout
+from ..._numerics.device import has_float64
 from ..._numerics.trees import require_count
-from ..._numerics.widen import has_float64
 from ..replay import Run, runs_of, starts
 from .canvas import MODEL, MUTED, check_arguments, dots, literal, panels, time_axis
 

@@ -7,8 +7,8 @@ from ..._data import Trajectories
 from ..._estimators import solve_path
 from ..._filters import Tikhonov
 from ..._models import Field
+from ..._numerics.device import has_float64
 from ..._numerics.trees import as_dtype
-from ..._numerics.widen import has_float64
 from ..._windows import make_windows
 from .canvas import DATA, MUTED, check_arguments, completed, literal, panels
 
