@@ -1,9 +1,9 @@
-from ._edges.interrupts import interruptible
+from ._interrupts import interruptible
 
 
 def main() -> None:
     with interruptible():  # Importing JAX takes seconds, and would turn Ctrl-C into a traceback.
-        from ._edges.cli import app
+        from ._cli import app
     app(prog_name="sfl")
 
 

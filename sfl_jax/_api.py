@@ -2,11 +2,8 @@
 
 from . import plot, reference, theory
 from ._data import Trajectories
-from ._edges.storage import load, save
-from ._edges.tables import read_table
-from ._estimators import FilterPath, gcv, gram, neg_log_evidence, refine, smooth, solve, solve_path
-from ._estimators.flow import Flow, solve_flow
-from ._estimators.project import project
+from ._engine.refine import refine
+from ._engine.smooth import neg_log_likelihood, smooth
 from ._filters import (
     AbstractFilter,
     GradientFlow,
@@ -17,6 +14,8 @@ from ._filters import (
     Tikhonov,
 )
 from ._fit import fit
+from ._io.storage import load, save
+from ._io.tables import read_table
 from ._kernels import (
     RBF,
     AbstractKernel,
@@ -36,6 +35,16 @@ from ._kernels import (
 )
 from ._models import Field, Report, Rollout
 from ._numerics.trees import fixed, trainable
+from ._regression import (
+    FilterPath,
+    gcv,
+    gram,
+    neg_log_evidence,
+    solve,
+    solve_path,
+)
+from ._regression.flow import Flow, solve_flow
+from ._regression.project import project
 from ._solvers import AbstractSolver, Exact, Iterative, LowRank, Noise, Penalty
 from ._stencils import (
     BDF,
@@ -97,6 +106,7 @@ __all__ = [
     "load",
     "make_windows",
     "neg_log_evidence",
+    "neg_log_likelihood",
     "observability",
     "plot",
     "project",

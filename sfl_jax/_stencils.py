@@ -52,7 +52,7 @@ class AbstractStencil(eqx.Module):
         return False
 
     @abc.abstractmethod
-    def on_positions(self, positions: Nodes, anchor: ArrayLike) -> Coefficients:
+    def on_positions(self, positions: Nodes, anchor: Array | int) -> Coefficients:
         """Coefficients for nodes placed so that the anchor interval is [0, 1]."""
 
     def positions(self, ts: ArrayLike) -> Nodes:
@@ -75,7 +75,7 @@ class AbstractStencil(eqx.Module):
         return (alpha @ positions ** (p + 1) / (p + 1) - beta @ positions**p) / math.factorial(p)
 
 
-def _adams(positions: Nodes, anchor: ArrayLike, used: int) -> Coefficients:
+def _adams(positions: Nodes, anchor: Array | int, used: int) -> Coefficients:
     """Integrate over the anchor interval the polynomial through the first `used` nodes."""
     points, weights = (
         jnp.asarray(x, positions.dtype) for x in np.polynomial.legendre.leggauss(used // 2 + 1)
@@ -104,7 +104,7 @@ class AdamsBashforth(_AbstractMultistep):
     def order(self) -> int:
         return self.steps
 
-    def on_positions(self, positions: Nodes, anchor: ArrayLike) -> Coefficients:
+    def on_positions(self, positions: Nodes, anchor: Array | int) -> Coefficients:
         return _adams(positions, anchor, self.steps)
 
 
@@ -115,7 +115,7 @@ class AdamsMoulton(_AbstractMultistep):
     def order(self) -> int:
         return self.steps + 1
 
-    def on_positions(self, positions: Nodes, anchor: ArrayLike) -> Coefficients:
+    def on_positions(self, positions: Nodes, anchor: Array | int) -> Coefficients:
         return _adams(positions, anchor, self.nodes)
 
 
@@ -126,7 +126,7 @@ class BDF(_AbstractMultistep):
     def order(self) -> int:
         return self.steps
 
-    def on_positions(self, positions: Nodes, anchor: ArrayLike) -> Coefficients:
+    def on_positions(self, positions: Nodes, anchor: Array | int) -> Coefficients:
         earlier = positions[:-1]
         beta = 1 / jnp.sum(1 / (1 - earlier))
         slopes = lagrange_basis(earlier, positions[-1:])[0] / (earlier - 1)
@@ -159,7 +159,7 @@ class CentredAdams(AbstractStencil):
     def shifts(self) -> bool:
         return True
 
-    def on_positions(self, positions: Nodes, anchor: ArrayLike) -> Coefficients:
+    def on_positions(self, positions: Nodes, anchor: Array | int) -> Coefficients:
         return _adams(positions, anchor, self.nodes)
 
 
@@ -190,7 +190,7 @@ class SavitzkyGolay(AbstractStencil):
     def anchor(self) -> int:
         return min(self.at, self.nodes - 2)
 
-    def on_positions(self, positions: Nodes, anchor: ArrayLike) -> Coefficients:
+    def on_positions(self, positions: Nodes, anchor: Array | int) -> Coefficients:
         # Polynomials orthonormal on the nodes, with their slopes: stable, and free of LAPACK.
         offsets = positions - positions[self.at]
         values = [jnp.full_like(offsets, self.nodes**-0.5)]

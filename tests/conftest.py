@@ -1,16 +1,29 @@
-"""Every test runs in float64. One that takes `dtype` also runs in float32, with x64 off."""
+"""Every test runs in float64. One that takes `dtype` also runs in float32, with x64 off.
+
+Implicit promotion of dtypes and ranks is an error, and beartype checks the library's annotations.
+"""
 
 import gc
 import os
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Each worker would otherwise take three quarters of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import diffrax  # noqa: F401  Before the change to `jaxtyping.Array`, which is for the library alone.
 import jax
+import jaxtyping
 import numpy as np
 import pytest
 
-from sfl_jax._numerics.compiling import cpu_options
+import tests.typechecking  # noqa: F401
+
+# Arrays on the host stay in NumPy, under the same annotations.
+jaxtyping.Array = jax.Array | np.ndarray | np.generic
+jaxtyping.install_import_hook("sfl_jax", "tests.typechecking.checked")
+
+from sfl_jax._numerics.compiling import cpu_options  # noqa: E402
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,6 +32,8 @@ _FLAGS = (f"--{name}={str(value).lower()}" for name, value in cpu_options(optimi
 os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_compilation_cache_dir", str(ROOT / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
@@ -39,6 +54,21 @@ def room_for_programs():
 def dtype(request):
     with jax.enable_x64(request.param == "float64"):
         yield np.dtype(request.param)
+
+
+@pytest.fixture
+def unchecked():
+    """For a test of the library's own message about an argument of the wrong type."""
+    jaxtyping.config.update("jaxtyping_disable", True)
+    yield
+    jaxtyping.config.update("jaxtyping_disable", False)
+
+
+@pytest.fixture
+def on_cpu():
+    """For a test that counts on how a CPU compiles, batches or stores."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture

@@ -120,6 +120,6 @@ def test_order_on_irregular_grids_against_diffrax():
         (lambda: AM(2)(np.arange(5.0)), "spans 3"),
     ],
 )
-def test_bad_arguments_are_named(make, cause):
+def test_bad_arguments_are_named(make, cause, unchecked):
     with pytest.raises(ValueError, match=cause):
         make()

@@ -4,6 +4,7 @@ import math
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import sfl_jax as sfl
@@ -33,9 +34,8 @@ def with_noise(data, noise):
 
 def with_labels(windows, labels):
     """Other labels on the same nodes: the theorems' setting, where regressors are exact."""
-    return eqx.tree_at(
-        lambda windows: windows.labels, windows, labels * np.asarray(windows.valid)[:, None]
-    )
+    labels = jnp.where(windows.valid[:, None], labels, 0)
+    return eqx.tree_at(lambda windows: windows.labels, windows, labels)
 
 
 def rms(vectors):

@@ -106,7 +106,7 @@ def _errors(data, noise, targets, kernel, filters, circle):
         labelled = with_labels(windows, kernel.waves(windows.nodes) @ weights + noise)
         path = sfl.solve_path(labelled, kernel, filters, solver=sfl.LowRank(1))
         learned = jax.vmap(lambda k: path[k](circle))(jnp.arange(len(path)))
-        return jnp.mean((learned - target(circle)) ** 2, axis=(1, 2))
+        return jnp.mean((learned - target(circle)[None]) ** 2, axis=(1, 2))
 
     return jax.vmap(errors)(targets)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.status import MESSAGES, Status, failure_unless, first_failure
 from .._numerics.trees import is_traced, replace
-from .layout import padded_stack
+from .stacking import padded_stack
 
 InputMode = Literal["held", "smooth"]
 

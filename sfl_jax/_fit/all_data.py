@@ -6,188 +6,128 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import multihost_utils
 from jaxtyping import Array
 
-from .._estimators.grid import make_grid
-from .._estimators.linearised import grid_windows
-from .._filters import AbstractFilter, Tikhonov
+from .._data import InputMode
+from .._engine.grid import States, make_grid
+from .._engine.measurements import outliers
+from .._engine.problem import Problem, Segment, State
+from .._engine.step import Step, step
+from .._filters import AbstractFilter
 from .._kernels import Points
 from .._numerics.compiling import cold_program
-from .._numerics.streaming import HostStack, fold, pieces_at_once
+from .._numerics.streaming import HostStack, fold, zipped
 from .._numerics.trees import replace
-from .._solvers import SEGMENT_ROWS, Expansion, LowRank
-from .._solvers.basis import Basis, NormalEquations
+from .._solvers import SEGMENT_ROWS, LowRank
 from .._solvers.low_rank import LowRankSystem
 from .._stencils import AbstractStencil
-from .candidate import LEAST_OUTLIER, OUTLIER_DEVIATIONS, Candidate, pick_centres
+from .._windows import Chain
+from .candidate import Candidate, pick_centres
 from .layout import lay_out, segment_bounds, segment_samples, usual_parts
-from .marginal import tilt_at, weight_slope
-from .parts import Part
-from .prior import Prior
 from .recording import Recording
-from .shapes import with_final_shapes, with_moved_shapes
-from .step import Estimate
+from .shape_fitting import moved_shapes, with_final_shapes
 
 _MOST_PASSES = 6
+_solved = cold_program(LowRankSystem.solve)
 
 
 class Tally(NamedTuple):
-    """Sums over the segments."""
-
     nodes: Any
     lowered: Any
     outliers: Any
-    equations: Any = None
-    squared_move: Any = None
 
 
-class _Pass(NamedTuple):
-    """Attributes:
-    limit: The largest miss that is not an outlier.
-    is_first: Then the states are still rough guesses, so they only move.
-    averages: Whether to average over the states; see `marginal`.
-    """
+class _Samples(eqx.Module):
+    """What the host sends of a segment, which is much less than the segment itself."""
 
-    estimate: Estimate
-    basis: Basis
+    samples: Chain
+    guess: Array
+    parts: Array
     stencil: AbstractStencil
-    input_mode: Any
-    limit: np.ndarray
-    is_first: np.ndarray
-    averages: bool
+    input_mode: InputMode | None = eqx.field(static=True)
+
+    def built(self) -> Segment:
+        grid = make_grid(self.samples, self.guess, self.parts, SEGMENT_ROWS, self.input_mode)
+        return Segment.of(grid, self.stencil)
 
 
-def _on_segment(shared: _Pass, piece: Any) -> tuple[Any, Any]:
-    """Move the states under the field, and sum the equations for a better one."""
-    samples, guess, spikes, parts, states, distrust = piece
-    grid = make_grid(samples, guess, parts, SEGMENT_ROWS, shared.input_mode)
-    windows = grid_windows(grid, shared.stencil)
-    suspected = jnp.zeros_like(distrust).at[grid.position].max(spikes**2, mode="drop")
-    states = jnp.where(shared.is_first, grid.chain.xs, states)
-    distrust = jnp.where(shared.is_first, suspected, distrust)
-    estimate = replace(shared.estimate, states=states, distrust=distrust)
-    slopes, slack = estimate.slopes_and_slack(windows)
-    estimate = replace(estimate, slopes=slopes, slack=slack)
-    local, _ = estimate.linearised(grid, windows)
-    whiten = local.problem.whitener(shared.basis.coupled)
-
-    def equations() -> NormalEquations:
-        sums = replace(shared.basis.rows(local.problem), whiten=whiten).normal_equations()
-        if not shared.averages:
-            return sums
-        tilt = tilt_at(estimate, grid, windows, whiten)
-        slope = weight_slope(shared.basis, local.windows.nodes, tilt)
-        return sums._replace(projected=sums.projected - slope)
-
-    nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(equations))
-    sums = lax.cond(shared.is_first, lambda: nothing, equations)
-    moved = local.smoothed(estimate.expansion(local.windows.nodes), whiten)
-    misses = jnp.where(grid.counts > 0, grid.measured - moved, 0)
-    distrust = jnp.where(jnp.abs(misses) > shared.limit, misses**2, 0)
-    squares = jnp.sum(((moved - states) / estimate.spread) ** 2, where=grid.active[:, None])
-    counts = parts.sum(), windows.lowered.sum(), jnp.count_nonzero(distrust), windows.count
-    return (sums, Tally(*counts, squares)), (moved, distrust)
+def _surveyed(problem: Problem, piece: tuple[_Samples, States]) -> tuple[Tally, States]:
+    """Counts for the report, and the first guess of the states."""
+    segment = piece[0].built()
+    far = outliers(problem, segment.grid, piece[1])
+    counts = piece[0].parts.sum(), segment.windows.lowered.sum(), jnp.count_nonzero(far)
+    return Tally(*counts), segment.grid.chain.xs
 
 
 class AllData:
-    """It keeps the states on the host between passes.
-
-    Attributes:
-        tally: Of the last pass.
-    """
+    """It keeps the states on the host between passes."""
 
     def __init__(self, tuned: Candidate, recording: Recording, mesh: Any):
         self.recording, self.stencil, self.mesh = recording, tuned.layout.windows.stencil, mesh
         self.bounds = segment_bounds(recording, self.stencil)
-        shape = (len(self.bounds) - 1, SEGMENT_ROWS, len(recording.spread))
-        self.states = self.distrust = np.broadcast_to(0.0, shape)
-        share, averages = agreed(np.array([tuned.noise_share, tuned.tilt is not None]), mesh)
-        self.noise_share, self.averages = float(share), bool(averages)
-        self.tally: Any = None
-        some = np.random.default_rng(0).integers(len(recording.guess), size=SEGMENT_ROWS)
-        self.typical = Points(recording.guess[some], recording.samples.us[some]), some >= 0
+        self.segments = HostStack(len(self.bounds) - 1, self._take)
+        shape = (self.segments.length, SEGMENT_ROWS, len(recording.spread))
+        self.states = np.broadcast_to(0.0, shape)
+        self.states = self.survey(tuned)[1]
 
-    def refined(self, tuned: Candidate, prior: Prior, solver: LowRank) -> Candidate:
+    def refined(self, tuned: Candidate, solver: LowRank) -> Candidate:
         """With the tuned hyperparameters. The result keeps the few nodes it was tuned on."""
-        estimate, centres = tuned.estimate, solver.centres
-        if centres is None:
-            centres = pick_centres(*self.typical, solver.rank, tuned.hyper.kernel)
-        names = ("hyper", "baseline", "expansion")
-        model = {name: getattr(estimate, name) for name in names} | {"centres": centres}
-        model, part = agreed((model, np.asarray(tuned.part)), self.mesh)
-        current = replace(tuned, part=Part(int(part))).changed(**model)
-        self._sweep(current)
+        recording, centres = self.recording, solver.centres
+        some = np.random.default_rng(0).integers(len(recording.guess), size=SEGMENT_ROWS)
+        typical = Points(recording.guess[some], recording.samples.us[some]), some >= 0
+        current = tuned
+        if not tuned.hyper.kernel.is_finite(recording.guess.shape[1], typical[0].u.shape[1]):
+            centres = centres or pick_centres(*typical, solver.rank, tuned.hyper.kernel)
+            current = tuned.with_dynamics(centres=centres).restarted(tuned.point)
+        current = self._agreed(current)
         for count in range(_MOST_PASSES):
-            current = self.solved(with_moved_shapes(current, prior) if count else current, None)
-            move = self.tally.squared_move / self.tally.equations / len(estimate.spread)
-            if not np.sqrt(move) > self.noise_share / 5:
+            if count and (moved := moved_shapes(current)) is not None:
+                current = self._agreed(moved.restarted(tuned.point))
+            current, result = self._step(current)
+            if not result.move > current.noise_share / 5:
                 break
-        return with_final_shapes(current, prior)
+        return with_final_shapes(current)
 
-    def solved(self, current: Candidate, filter: AbstractFilter | None) -> Candidate:
-        basis, sums = self._sweep(current)
-        penalty = current.estimate.penalty and current.estimate.penalty.placed(*self.typical)
-        count = np.asarray(self.tally.equations, float)
-        kernel, part = current.hyper.kernel, current.part
-        expansion, posterior = _solved(basis, sums, count, penalty, kernel, part, filter)
-        scored = current.scored._replace(posterior=posterior)
-        return replace(current, scored=scored).changed(expansion=expansion)
+    def filtered(self, current: Candidate, filter: AbstractFilter) -> Candidate:
+        solution = _solved(self._step(current)[1].system, filter)
+        return replace(current, expansion=solution.expansion, posterior=solution.posterior)
 
     def laid_out(self, current: Candidate) -> Candidate:
         """On all the nodes at once, for a solver that cannot stream."""
-        recording, states, distrust = self.recording, [], []
+        recording, states = self.recording, []
         for k, size in enumerate(np.diff(self.bounds)):
-            parts = self._segment(k)[3][:size]
+            parts = self._segment(k).parts[:size]
             states.append(self.states[k, np.cumsum(parts) - parts])
-            distrust.append(self.distrust[k, np.cumsum(parts) - parts])
         parts = usual_parts(recording, self.stencil)
-        layout = lay_out(recording, self.stencil, parts, np.concatenate(states))
-        return current.on(layout, np.concatenate(distrust))
+        return current.on(lay_out(recording, self.stencil, parts, np.concatenate(states)))
 
-    def _segment(self, k: int) -> tuple[Any, ...]:
+    def survey(self, current: Candidate) -> tuple[Tally, np.ndarray]:
+        problem = jax.device_get(replace(current.problem, dynamics=None, penalty=None))
+        with jax.set_mesh(self.mesh):
+            return jax.device_get(fold(_surveyed, problem, zipped(self.segments, self.states)))
+
+    def _agreed(self, current: Candidate) -> Candidate:
+        problem, weights = agreed((current.problem, current.weights), self.mesh)
+        return replace(current, problem=problem, weights=weights)
+
+    def _segment(self, k: int) -> _Samples:
         samples = segment_samples(self.recording, self.stencil, *self.bounds[k : k + 2])
-        return *samples, self.states[k], self.distrust[k]
+        return _Samples(*samples, self.stencil, self.recording.input_mode)
 
-    def _take(self, indices: np.ndarray) -> Any:
+    def _take(self, indices: np.ndarray) -> _Samples:
         return jax.tree.map(lambda *each: np.stack(each), *map(self._segment, indices))
 
-    def _sweep(self, current: Candidate) -> tuple[Basis, NormalEquations]:
+    def _step(self, current: Candidate) -> tuple[Candidate, Step]:
         current.tick()
-        local = dict.fromkeys(("penalty", "slopes", "slack", "states", "distrust"))
-        estimate = jax.device_get(replace(current.estimate, **local))
-        basis = jax.device_get(_basis(replace(estimate, expansion=None), current.part))
-        limit = max(OUTLIER_DEVIATIONS * self.noise_share, LEAST_OUTLIER) * estimate.spread
-        is_first = np.asarray(self.tally is None)
-        mode = self.recording.input_mode
-        shared = _Pass(estimate, basis, self.stencil, mode, limit, is_first, self.averages)
-        pieces = HostStack(len(self.states), self._take)
-        at_once = pieces_at_once(SEGMENT_ROWS * basis.point_bytes())
+        problem, weights = jax.device_get((current.problem, current.weights))
+        state = State(self.states, weights)
         with jax.set_mesh(self.mesh):
-            totals, (self.states, self.distrust) = fold(_on_segment, shared, pieces, at_once)
-            sums, self.tally = jax.device_get(totals)
-        return basis, sums
-
-
-@cold_program
-def _basis(estimate: Estimate, part: Part) -> Basis:
-    return Basis.of(part.of(estimate.hyper.kernel), estimate.centres, estimate.units is None)
-
-
-@cold_program
-def _solved(
-    basis: Basis,
-    sums: NormalEquations,
-    count: Array,
-    penalty: Any,
-    kernel: Any,
-    part: Part,
-    filter: AbstractFilter | None,
-) -> tuple[Expansion, Any]:
-    system = LowRankSystem.of_sums(basis, sums, count, penalty and penalty.summed_over(count))
-    expansion, posterior, *_ = system.solve(filter or Tikhonov(1 / count))
-    return part.in_whole(expansion, kernel), posterior
+            result = step(problem, self.segments, state, averages=True)
+            result = jax.device_get(result)
+        self.states, weights = result.state
+        changes = {"expansion": result.expansion, "posterior": result.posterior}
+        return replace(current, weights=weights, **changes), result
 
 
 def agreed(tree: Any, mesh: Any) -> Any:

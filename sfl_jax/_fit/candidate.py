@@ -1,4 +1,4 @@
-"""A model in the making, and the moves that improve it: settling, tuning and screening."""
+"""A model in the making. The host drives the engine's compiled step and its evidence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,66 +8,75 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._estimators.separated import SWEEPS
+from .._engine.evidence import Hyperparameters, Scored, scored
+from .._engine.local import Shared
+from .._engine.measurements import outliers
+from .._engine.problem import Point, Problem, State
+from .._engine.step import step
 from .._kernels import AbstractKernel, ControlAffine, Points
 from .._kernels.coordinates import AbstractScaledKernel
 from .._numerics.compiling import cold_program
 from .._numerics.trees import replace
-from .._solvers import Expansion
 from .._solvers.centres import farthest_points
 from .layout import Layout, adapted_layout
-from .marginal import log_volume, noise_log_determinant, tilted_step
 from .optimise import Trial, minimise
-from .parts import Part
-from .step import Estimate, Hyperparameters, Scored, linearise, scored_step
+from .prior import Prior
 from .tuning import Space, flat, noise_floor, noise_shares
 
-OUTLIER_DEVIATIONS = 4.5
-# Smaller misses than this share of the spread are the model's own, however clean the data.
-LEAST_OUTLIER = 0.01
-# The tilt follows its latest value by this share, because whole steps overshoot.
-_TILT_SHARE = 0.4
-_CORRECTION_SHARES = (1.0, 1 / 4, 1 / 16)
+# A solve about another field's Jacobians moves the states by this share, unless they move by less
+# than `_SMALL_MOVE` spreads.
+_RESTART_SHARE, _SMALL_MOVE = 0.6, 0.02
+_FIRST_RADIUS = 1.0
+
+_outliers, _farthest_points = cold_program(outliers), cold_program(farthest_points)
 
 
 @dataclass(frozen=True)
 class Candidate:
     """Attributes:
-    part: The part of the kernel that is on.
-    scored: The last step, which produced `estimate.expansion`.
+    expansion: The field of `weights`.
     cost: The negative log prior of its hyperparameters.
     terms_cost: That of its selected terms.
-    tilt: That of the last step, if steps average over the states; see `marginal`.
+    radius: How far one round of tuning may move a hyperparameter.
     tick: Called after each compiled step, for the progress bar.
     """
 
+    prior: Prior
     layout: Layout
-    estimate: Estimate
+    problem: Problem
     space: Space
-    part: Part
     tick: Callable[[], Any]
-    scored: Any = None
+    states: np.ndarray
+    weights: Any = None
+    expansion: Any = None
+    posterior: Any = None
+    neg_log_evidence: float = np.inf
     cost: float = 0.0
     terms_cost: float = 0.0
-    tilt: Any = None
+    radius: float = np.inf
 
     @cached_property
     def score(self) -> float:
-        """The negative log posterior odds, comparable between candidates on one layout."""
-        value = float(self.scored.neg_log_evidence) + self.cost + self.terms_cost
-        return value - self._log_volume() if np.isfinite(value) else np.inf
+        """The negative log posterior odds, for measurements in units of their spread."""
+        counts = np.asarray(self.layout.grid.counts).sum(axis=0)
+        value = self.neg_log_evidence + self.cost + self.terms_cost
+        value -= float(counts @ np.log(self.layout.recording.spread))
+        return value if np.isfinite(value) else np.inf
 
-    def _log_volume(self) -> float:
-        """It is constant while tuning, but without it a comparison would penalise damping."""
-        slopes = np.asarray(self.estimate.slopes)
-        if self.estimate.units is not None:  # Each state's equations count on their own.
-            slopes = np.diagonal(slopes, axis1=1, axis2=2)[..., None, None]
-        return log_volume(self.layout.windows, slopes)
+    @cached_property
+    def point(self) -> Point:
+        """The linearisation about its states and its field; without weights, the given field."""
+        return Shared.of(self.problem, self.weights).point(self.layout.segment, self.states)
+
+    @cached_property
+    def outliers(self) -> np.ndarray:
+        problem = replace(self.problem, dynamics=None, penalty=None)
+        return np.asarray(_outliers(problem, self.layout.grid, self.states))
 
     @cached_property
     def freedom(self) -> float:
         """How many of the weights the data determines."""
-        precision = np.asarray(self.scored.posterior.precision)
+        precision = np.asarray(self.posterior.precision)
         return float(np.sum(1 - np.diagonal(np.linalg.inv(precision), axis1=1, axis2=2)))
 
     @property
@@ -77,213 +86,144 @@ class Candidate:
 
     @property
     def hyper(self) -> Hyperparameters:
-        return self.estimate.hyper
+        return Hyperparameters.of(self.problem)
+
+    @property
+    def centres(self) -> Any:
+        return self.problem.dynamics.centres
 
     @property
     def noise_share(self) -> float:
         """The typical noise per sample, of every kind, over the spread."""
         recording = self.layout.recording
-        shares = noise_shares(self.hyper.noise, recording)[:, : recording.measured]
+        shares = noise_shares(self.problem.noise, recording)[:, : recording.measured]
         return float(np.sqrt(np.mean(np.sum(shares**2, axis=0))))
 
-    def changed(self, **changes: Any) -> "Candidate":
-        return replace(self, estimate=replace(self.estimate, **changes))
-
     def with_hyper(self, **changes: Any) -> "Candidate":
-        return self.changed(hyper=replace(self.hyper, **changes))
+        return replace(self, problem=replace(self.hyper, **changes).put_in(self.problem))
 
-    def evaluate(self, sweeps: int = SWEEPS) -> Scored:
+    def with_dynamics(self, **changes: Any) -> "Candidate":
+        dynamics = replace(self.problem.dynamics, **changes)
+        return replace(self, problem=replace(self.problem, dynamics=dynamics))
+
+    def scored(self, point: Point) -> Scored:
         self.tick()
-        layout, estimate = self.layout, replace(self.estimate, expansion=None)
-        return scored_step(estimate, layout.grid, layout.windows, self.part, np.asarray(sweeps))
+        return scored(self.problem, self.layout.segment, point)
 
-    def at(self, states: np.ndarray, expansion: Expansion, loosen: bool = True) -> "Candidate":
-        """Linearised about these states and this field. An empty field must not `loosen`."""
-        estimate = replace(
-            self.estimate, states=states, expansion=expansion, slopes=None, slack=None
+    def restarted(self, point: Point, solution: Scored | None = None) -> "Candidate":
+        """Solved about `point`, which is how it gets weights in a basis that has changed."""
+        solution = self.scored(point) if solution is None else solution
+        start = np.asarray(point.states)
+        move = np.asarray(solution.states) - start
+        size = np.max(np.abs(move) / self.layout.recording.spread)
+        share = 1.0 if size < _SMALL_MOVE else min(_RESTART_SHARE, 1 / size)
+        return self._with_result(solution, start + share * move, solution.weights)
+
+    def _with_result(self, result: Any, states: np.ndarray, weights: Any) -> "Candidate":
+        return replace(
+            self,
+            states=states,
+            weights=np.asarray(weights),
+            expansion=result.expansion,
+            posterior=result.posterior,
+            neg_log_evidence=float(result.neg_log_evidence),
         )
-        slopes, slack = linearise(estimate, self.layout.windows)
-        estimate = replace(
-            estimate, slopes=slopes, slack=slack if loosen else np.zeros(slack.shape)
-        )
-        return replace(self, estimate=estimate)
 
-    def unlearned(self) -> "Candidate":
-        """Linearised about the layout's first guess, and no learned field."""
-        expansion = self.estimate.expansion
-        nothing = replace(expansion, coefficients=np.zeros(expansion.coefficients.shape))
-        return self.at(np.asarray(self.layout.grid.chain.xs), nothing, loosen=False)
-
-    def averaging(self) -> "Candidate":
-        """From here on, its steps average over the states."""
-        if self.estimate.units is not None:
-            return self
-        return replace(self, tilt=np.zeros(self.estimate.slopes.shape))
-
-    def corrected(self, scored: Scored) -> tuple["Candidate", Scored]:
-        """The step after any averaging over the states, and this candidate with its new tilt."""
-        if self.tilt is None or not np.isfinite(scored.neg_log_evidence):
-            return self, scored
-        layout, posterior = self.layout, scored.posterior
-        if self.part is not Part.WHOLE:
-            posterior = self.part.posterior_in_whole(posterior, scored.expansion)
-        estimate = replace(self.estimate, expansion=scored.expansion)
-        place = estimate, layout.grid, layout.windows, scored.whitener
-        expansion, states, cost, tilt = tilted_step(
-            *place, posterior.precision, self.tilt, np.asarray(_TILT_SHARE)
-        )
-        plain, cost = scored.expansion, float(cost)
-
-        def partly(share: float) -> Expansion:
-            weights = _between(plain.coefficients, expansion.coefficients, share)
-            return replace(plain, coefficients=weights)
-
-        share = 1.0
-        if not cost < scored.posterior.precision.shape[-1] / 2:  # Further than a posterior draw.
-            share = self._descending_share(partly, cost)
-        if share == 0:
-            return self.averaging(), scored
-        scored = scored._replace(
-            neg_log_evidence=float(scored.neg_log_evidence) + share**2 * cost,
-            expansion=partly(share),
-            states=_between(scored.states, states, share),
-        )
-        return replace(self, tilt=share * np.asarray(tilt)), scored
-
-    def _descending_share(self, field: Callable[[float], Expansion], cost: float) -> float:
-        """The share of a correction that lowers the averaged objective.
-
-        The tilt is only that objective's slope. Where the data holds the weights loosely, a whole
-        step along it leads far past the minimum, and the next slope is steeper still.
-        """
-
-        def objective(share: float) -> float:
-            estimate, layout = replace(self.estimate, expansion=field(share)), self.layout
-            value, slopes = noise_log_determinant(estimate, layout.grid, layout.windows)
-            return share**2 * cost + float(value) / 2 - log_volume(layout.windows, slopes)
-
-        without = objective(0.0)
-        return next((share for share in _CORRECTION_SHARES if objective(share) < without), 0.0)
-
-    def moved(self, scored: Scored, share: float) -> "Candidate":
-        """Take the new field, and `share` of the way to the new states."""
-        states = np.asarray(self.estimate.states)
-        move = np.asarray(scored.states) - states
-        share = min(share, 1 / max(np.max(np.abs(move) / self.estimate.spread), 1e-30))
-        return replace(self.at(states + share * move, scored.expansion), scored=scored)
-
-    def settled(
-        self, steps: int, after_step: Callable[["Candidate"], "Candidate"] = lambda same: same
-    ) -> "Candidate":
-        """Gauss-Newton steps, damped while they overshoot, until the evidence stops changing."""
-        current, share, previous = self, 0.6, None
-        last_value = np.inf if self.scored is None else float(self.scored.neg_log_evidence)
+    def settled(self, steps: int) -> "Candidate":
+        """Gauss-Newton steps, until the objective stops falling."""
+        current = self
+        segments = jax.tree.map(lambda x: np.asarray(x)[None], self.layout.segment)
         for _ in range(steps):
-            current, scored = current.corrected(current.evaluate())
-            value = float(scored.neg_log_evidence)
-            if not np.isfinite(value):
-                return replace(current, scored=scored) if previous is None else current
-            move = (np.asarray(scored.states) - current.estimate.states) / self.estimate.spread
-            if previous is not None:
-                overshot = np.vdot(move, previous) < -0.3 * np.vdot(previous, previous)
-                share = share / 2 if overshot else min(1.0, 2 * share)
-            small = np.abs(move).max() < 0.02
-            current = after_step(
-                current.moved(scored, 1.0 if small and previous is None else share)
-            )
-            if abs(value - last_value) < 2 * self.negligible:
+            self.tick()
+            state = State(current.states[None], current.weights)
+            result = step(current.problem, segments, state, averages=True)
+            states, weights = result.state
+            if not np.isfinite(result.neg_log_evidence):
+                return replace(current, neg_log_evidence=np.inf) if current is self else current
+            current = current._with_result(result, np.asarray(states)[0], weights)
+            # After a whole step that gained little, the next would gain far less.
+            if result.gain < (20 if result.share == 1 else 2) * self.negligible:
                 break
-            previous, last_value = move, value
         return current
 
     def tuned(
         self, evaluations: int, kernel: bool = True, noise: bool = True, coarse: bool = False
     ) -> "Candidate":
-        """Raise the evidence of the current linearisation, and take its step."""
-        space, unpack = self.space, self.space.unpacker(self.hyper)
+        """Raise the evidence of the current linearisation, and solve that."""
+        space, unpack, point = self.space, self.space.unpacker(self.hyper), self.point
         start = space.vector(self.hyper)
         held = space.in_kernel & (not kernel)
         held[space.noise] = not noise
 
-        def objective(point: np.ndarray) -> Trial:
-            trial = self.changed(hyper=unpack(point))
-            scored = trial.evaluate(sweeps=0)
-            cost, slope = space.penalty(point, kernel)
-            value, gradient = float(scored.neg_log_evidence) + cost, flat(scored.gradient)
+        def objective(vector: np.ndarray) -> Trial:
+            trial = replace(self, problem=unpack(vector).put_in(self.problem))
+            solution, (cost, slope) = trial.scored(point), space.penalty(vector, kernel)
+            value, gradient = float(solution.neg_log_evidence) + cost, flat(solution.gradient)
+            extra = replace(trial, cost=cost), solution
             if not (np.isfinite(value) and np.isfinite(gradient).all()):
-                return Trial(point, np.inf, gradient, gradient, replace(trial, scored=scored))
-            curvature = space.curvature(gradient, trial.estimate, self.layout, scored)
-            trial = replace(trial, scored=scored, cost=cost)
-            return Trial(point, value, gradient + slope, curvature, trial)
+                return Trial(vector, np.inf, gradient, gradient, extra)
+            curvature = space.curvature(gradient, trial.problem.noise, self.layout, point, solution)
+            return Trial(vector, value, gradient + slope, curvature, extra)
 
-        # The evidence lacks the tilt, so under process noise it would tune away any damping.
-        absolute, process, relative = noise_shares(self.hyper.noise, self.layout.recording)
-        is_driven = self.tilt is not None and bool(np.any(process > np.hypot(absolute, relative)))
+        # This evidence holds the Jacobians fixed, so under process noise it tunes damping away.
+        absolute, process, relative = noise_shares(self.problem.noise, self.layout.recording)
+        is_driven = self.problem.coupled and bool(np.any(process > np.hypot(absolute, relative)))
         low, high = (np.where(held, start, bound) for bound in space.bounds(start, is_driven))
+        down, up = space.within(self.radius)
+        low, high = np.clip(start + down, low, high), np.clip(start + up, low, high)
         tolerance = self.negligible * (10 if coarse else 1 if kernel else 3)
         best = minimise(objective, start, low, high, space.longest, evaluations, tolerance)
         if not np.isfinite(best.value):
-            return replace(self, scored=best.extra.scored)
-        tuned = best.extra
-        scored = tuned.scored if self.estimate.units is None else tuned.evaluate()
-        tuned, scored = tuned.corrected(scored)
-        return tuned.moved(scored, 0.6)
+            return replace(self, neg_log_evidence=np.inf)
+        return best.extra[0].restarted(point, best.extra[1])
 
-    def screened(self) -> "Candidate":
-        """Distrust measurements that the rest of the data contradicts, and forgive the others."""
-        seen = np.asarray(self.layout.grid.counts) > 0
-        pulls, distrust = np.asarray(self.scored.pulls), np.asarray(self.estimate.distrust)
-        # The evidence's slope in an entry's variance gives its leave-one-out precision for free.
-        precision = 2 * np.asarray(self.scored.variance_gradient) + pulls**2
-        informed = seen & (precision > 0)
-        precision = np.where(informed, precision, 1)
-        misses = np.where(informed, pulls / precision, 0)
-        nominal = np.asarray(self.scored.variance) - distrust
-        surprise = np.abs(misses) / np.sqrt(np.maximum(1 / precision - distrust, nominal))
-        suspect = np.zeros_like(seen)
-        for state in range(self.layout.recording.measured):
-            rows = np.flatnonzero(informed[:, state])
-            if len(rows) < 30:
-                continue
-            sizes = np.pad(surprise[rows, state], 1)
-            # Outliers inflate the tuned noise, so they are judged against the median instead.
-            limit = OUTLIER_DEVIATIONS * max(np.median(sizes) / 0.6745, 0.8)
-            peak = (sizes[1:-1] >= np.maximum(sizes[:-2], sizes[2:])) | (distrust[rows, state] > 0)
-            suspect[rows, state] = peak & (sizes[1:-1] > limit)
-        suspect &= np.abs(misses) > LEAST_OUTLIER * self.estimate.spread
-        return self.changed(distrust=np.where(suspect, misses**2, 0))
+    def improved(
+        self,
+        settle: Callable[["Candidate"], "Candidate"],
+        evaluations: int,
+        kernel: bool = True,
+        coarse: bool = False,
+    ) -> "Candidate":
+        """Tuned and settled, if the score then falls.
 
-    @property
-    def sample_distrust(self) -> np.ndarray:
-        return np.asarray(self.estimate.distrust)[self.layout.position]
+        Tuning trusts one linearisation, so it may go too far. Its move is then cut short, and
+        later ones are kept within that radius until they succeed.
+        """
+        tuned = self.tuned(evaluations, kernel, coarse=coarse)
+        trial = settle(tuned) if np.isfinite(tuned.score) else tuned
+        if trial.score < self.score + self.negligible:
+            return replace(trial, radius=2 * self.radius)
+        space, radius = self.space, min(self.radius / 2, _FIRST_RADIUS)
+        start = space.vector(self.hyper)
+        vector = start + np.clip((space.vector(tuned.hyper) - start) / 2, *space.within(radius))
+        trial = replace(self, problem=space.unpacker(self.hyper)(vector).put_in(self.problem))
+        trial = replace(trial, cost=space.penalty(vector, kernel)[0])
+        best = min(self, settle(trial.restarted(self.point)), key=lambda one: one.score)
+        return replace(best, radius=radius)
 
-    def on(self, layout: Layout, sample_distrust: np.ndarray | None = None) -> "Candidate":
-        """The same model on other nodes: by default for the same samples."""
-        distrust = np.zeros(layout.grid.measured.shape)
-        distrust[layout.position] = (
-            self.sample_distrust if sample_distrust is None else sample_distrust
-        )
-        moved = replace(self, layout=layout).changed(distrust=distrust)
-        moved = moved.at(np.asarray(layout.grid.chain.xs), self.estimate.expansion)
-        return moved if self.tilt is None else moved.averaging()
+    def on(self, layout: Layout) -> "Candidate":
+        """The same field on other nodes, with their first guess of the states."""
+        return replace(self, layout=layout, states=np.asarray(layout.grid.chain.xs))
+
+    def unlearned(self) -> "Candidate":
+        """At the layout's first guess, with no learned field."""
+        return replace(self.on(self.layout), weights=None)
 
     def regridded(self, most_nodes: int | None) -> "Candidate":
         """With the nodes placed anew, unless there is no budget for that."""
         if most_nodes is None:
             return self
-        tolerance = max(self.noise_share / 100, noise_floor())
-        states, slopes = np.asarray(self.estimate.states), np.asarray(self.estimate.slopes)
-        layout = adapted_layout(self.layout, states, slopes, tolerance, most_nodes)
+        tolerance, jacobians = max(self.noise_share / 100, noise_floor()), self.point.jacobians
+        layout = adapted_layout(
+            self.layout, self.states, np.asarray(jacobians), tolerance, most_nodes
+        )
         return self if layout is self.layout else self.on(layout)
 
     def recentred(self, rank: int | None = None) -> "Candidate":
-        nodes, used = self.layout.nodes(self.estimate.states)
-        rank = rank or len(self.estimate.centres)
-        return self.changed(centres=pick_centres(nodes, used, rank, self.hyper.kernel))
-
-
-def _between(start: Any, end: Any, share: float) -> np.ndarray:
-    return (1 - share) * np.asarray(start) + share * np.asarray(end)
+        """Solved on centres that cover its present states."""
+        nodes = self.layout.nodes(self.states)
+        centres = pick_centres(*nodes, rank or len(self.centres), self.hyper.kernel)
+        return self.with_dynamics(centres=centres).restarted(self.point)
 
 
 def pick_centres(nodes: Points, used: np.ndarray, rank: int, kernel: AbstractKernel) -> Points:
@@ -293,6 +233,3 @@ def pick_centres(nodes: Points, used: np.ndarray, rank: int, kernel: AbstractKer
         # The kernels see the states only, so the inputs must not steer the choice.
         nodes = Points(nodes.x, 0 * nodes.u + nodes.u.mean(axis=0))
     return _farthest_points(nodes, used, rank)
-
-
-_farthest_points = cold_program(farthest_points)

@@ -7,9 +7,9 @@ import numpy as np
 
 from .candidate import Candidate
 from .contracting import Split, contracting_candidate
+from .kernel_model import polished, rough_candidates
 from .prior import Prior
-from .smooth import polished, rough_candidates
-from .sparse import sparse_candidate, with_finer_nodes
+from .sparse_model import sparse_candidate, with_finer_nodes
 from .tuning import noise_shares
 from .validation import make_pieces, rollout_error
 
@@ -41,9 +41,10 @@ class Choice(NamedTuple):
 
 
 def best_candidate(
-    start: Candidate, prior: Prior, most_nodes: int | None, announce: Callable[[str], Any]
+    start: Candidate, most_nodes: int | None, announce: Callable[[str], Any]
 ) -> Choice:
-    smooth, candidates = _candidates(start, prior, most_nodes, announce)
+    prior = start.prior
+    smooth, candidates = _candidates(start, most_nodes, announce)
     announce("Validating")
     errors = {name: rollout_error(one, make_pieces(one.layout)) for name, one in candidates.items()}
     name = _winner(candidates, errors, prior)
@@ -58,10 +59,8 @@ def best_candidate(
 
     split = Split.of(smooth)
     errors = {name: split.error(one, name != "first pass") for name, one in candidates.items()}
-    if prior.is_default and unreliable:
-        candidates["contracting"], errors["contracting"] = contracting_candidate(
-            smooth, prior, split
-        )
+    if prior.no_terms is not None and unreliable:
+        candidates["contracting"], errors["contracting"] = contracting_candidate(smooth, split)
     if poor and min(errors.values()) > smooth.noise_share:
         # Where no equation fits, the evidence rewards one-step prediction, and such models drift.
         name = min(errors, key=errors.__getitem__)
@@ -72,25 +71,25 @@ def best_candidate(
 
 
 def _candidates(
-    start: Candidate, prior: Prior, most_nodes: int | None, announce: Callable[[str], Any]
+    start: Candidate, most_nodes: int | None, announce: Callable[[str], Any]
 ) -> tuple[Candidate, dict[str, Candidate]]:
     """The smooth model, and by name all models that could be solved."""
     announce("Refining")
+    prior = start.prior
     first, smooth = rough_candidates(start)
     sparse = None
     if prior.library is not None and np.isfinite(smooth.score):
         announce("Selecting terms")
-        sparse = sparse_candidate(smooth, prior)
+        sparse = sparse_candidate(smooth)
     if sparse is not None and _is_decisive(sparse, smooth, prior):
-        sparse = with_finer_nodes(sparse, prior, most_nodes)
+        sparse = with_finer_nodes(sparse, most_nodes)
     else:
         announce("Refining")
-        smooth = polished(smooth.averaging(), most_nodes)
-        first = first.on(smooth.layout)
+        smooth = polished(smooth, most_nodes)
+        first = first if first.layout is smooth.layout else first.on(smooth.layout)
         if sparse is not None and np.isfinite(smooth.score):
             announce("Selecting terms")
-            sparse = sparse_candidate(smooth, prior, sparse)
-    first = first.changed(distrust=smooth.estimate.distrust)
+            sparse = sparse_candidate(smooth, sparse)
     found = {"first pass": first, "smooth": smooth, "sparse": sparse}
     return smooth, {name: one for name, one in found.items() if one and np.isfinite(one.score)}
 

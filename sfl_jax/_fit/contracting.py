@@ -16,7 +16,6 @@ from .._models import Baseline
 from .._numerics.trees import replace
 from .candidate import Candidate
 from .layout import Layout, lay_out
-from .prior import Prior
 from .tuning import noise_from_shares
 from .validation import Pieces, make_pieces, rollout_error
 
@@ -43,7 +42,7 @@ class Split(NamedTuple):
         if not 0.15 < np.mean(held_out[recording.samples.linked]) < 0.5:
             share = (np.arange(len(runs)) - np.searchsorted(runs, runs)) / np.bincount(runs)[runs]
             held_out = share >= 2 / 3
-        states = np.asarray(smooth.estimate.states)[layout.position]
+        states = smooth.states[layout.position]
 
         def part(index: np.ndarray) -> Layout:
             subset = recording.select(index)
@@ -55,31 +54,24 @@ class Split(NamedTuple):
 
     def error(self, candidate: Candidate, refine: bool = True) -> float:
         """Solve again on the training part alone, and roll out on the other."""
-        distrust = np.zeros(self.training.grid.measured.shape)
-        current = replace(candidate, layout=self.training).changed(distrust=distrust)
-        current = _solved_afresh(current, _REFIT_STEPS if refine else 1)
-        starts = self.validation.grid.chain.xs
-        return rollout_error(replace(current, layout=self.validation), self.pieces, starts)
+        current = _solved_afresh(replace(candidate, layout=self.training), refine)
+        return rollout_error(current, self.pieces, self.validation)
 
 
-def _solved_afresh(candidate: Candidate, steps: int) -> Candidate:
-    """With its hyperparameters alone: its states, field and tilt belong to another problem."""
-    current = candidate.unlearned().recentred()
-    current = current if current.tilt is None else current.averaging()
-    for _ in range(steps):
-        current, scored = current.corrected(current.evaluate())
-        current = current.moved(scored, 0.5)
-    return current
+def _solved_afresh(candidate: Candidate, refine: bool = True) -> Candidate:
+    """With its hyperparameters alone: its states and its field belong to another problem."""
+    return candidate.unlearned().recentred().settled(_REFIT_STEPS if refine else 0)
 
 
-def contracting_candidate(smooth: Candidate, prior: Prior, split: Split) -> tuple[Candidate, float]:
+def contracting_candidate(smooth: Candidate, split: Split) -> tuple[Candidate, float]:
     """The best setting, solved on all the data as it was on a part, and its held-out error."""
-    trials = [_with_setting(smooth, prior, *s) for s in itertools.product(_PULLS, _LENGTHSCALES)]
+    trials = [_with_setting(smooth, *s) for s in itertools.product(_PULLS, _LENGTHSCALES)]
     errors = [split.error(trial) for trial in trials]
-    return _solved_afresh(trials[int(np.argmin(errors))], _REFIT_STEPS), min(errors)
+    return _solved_afresh(trials[int(np.argmin(errors))]), min(errors)
 
 
-def _with_setting(smooth: Candidate, prior: Prior, pull: float, lengthscale: float) -> Candidate:
+def _with_setting(smooth: Candidate, pull: float, lengthscale: float) -> Candidate:
+    prior = smooth.prior
     recording = smooth.layout.recording
     scales, spread = recording.scales, recording.spread
     rate = float(np.sqrt(np.mean((scales.amplitude / spread) ** 2)))
@@ -105,6 +97,7 @@ def _with_setting(smooth: Candidate, prior: Prior, pull: float, lengthscale: flo
     if smooth.space.noise_offset is not None:
         process = _PROCESS_NOISE * np.sqrt(rate * recording.usual_step)
         noise = noise_from_shares(np.array([[_MEASUREMENT_NOISE], [process], [0]]), recording)
+    given = replace(smooth.problem.dynamics.given, baseline=baseline)
     return replace(
-        smooth.with_hyper(kernel=parts, noise=noise).changed(baseline=baseline), cost=0.0
+        smooth.with_hyper(kernel=parts, noise=noise).with_dynamics(given=given), cost=0.0
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._data import Trajectories
+from .._engine.evidence import solved_about
 from .._filters import AbstractFilter
 from .._kernels.polynomial import monomial_factors
 from .._models import CANDIDATES, Field, Positivity, Recipe, Report
@@ -14,17 +15,15 @@ from .._solvers import AbstractSolver, LowRank
 from .all_data import AllData, Tally
 from .candidate import Candidate
 from .choice import Choice
-from .parts import Part
-from .prior import Prior
+from .padding import padded_expansion, padded_posterior, whole_kernel
 from .recording import Recording
-from .shapes import without_slope_columns
-from .step import solved_as_given
+from .shape_fitting import without_slope_columns
 from .tuning import noise_shares, noise_units
 
 
 def finished_model(
     choice: Choice,
-    prior: Prior,
+    rank: int,
     recording: Recording,
     data: Trajectories,
     order: int,
@@ -34,72 +33,73 @@ def finished_model(
     mesh: Any,
 ) -> Field:
     tuned = choice.candidates[choice.name]
-    best, solver, tally = _solved(tuned, prior, recording, filter, solver, mesh)
-    expansion, posterior = best.estimate.expansion, best.scored.posterior
-    if posterior is not None and best.part is not Part.WHOLE:
-        posterior = best.part.posterior_in_whole(posterior, expansion)
+    best, solver, tally = _solved(tuned, rank, recording, filter, solver, mesh)
 
     names = _state_names(data.state_names, order, len(recording.spread))
     positivity = None
     if positive_invariants is not None:
-        slopes = np.asarray(tuned.estimate.slopes)[:: len(names) // 8 + 1]
+        slopes = np.asarray(tuned.point.jacobians)[:: len(names) // 8 + 1]
         fastest = np.abs(np.linalg.eigvals(slopes)).max()
         applies = np.arange(len(names)) < recording.measured
         limit = np.asarray(max(2 / recording.usual_step, 3 * fastest))
         positivity = Positivity(limit, applies, positive_invariants)
     return Field(
-        expansion=expansion,
+        expansion=best.expansion,
         known=best.hyper.known,
         status=np.zeros((), np.int32),
         scale=recording.spread,
         recipe=Recipe(
-            best.layout.windows.stencil, filter, best.hyper.noise, solver, best.estimate.penalty
+            best.layout.windows.stencil, filter, best.hyper.noise, solver, best.problem.penalty
         ),
-        posterior=posterior,
+        posterior=best.posterior,
         input_mode=data.input_mode,
         state_names=names,
         input_names=data.input_names,
         report=_report(choice, recording, tally, data, names),
-        baseline=best.estimate.baseline,
+        baseline=best.problem.dynamics.given.baseline,
         positivity=positivity,
     )
 
 
 def _solved(
     best: Candidate,
-    prior: Prior,
+    rank: int,
     recording: Recording,
     filter: AbstractFilter | None,
     solver: AbstractSolver | None,
     mesh: Any,
 ) -> tuple[Candidate, AbstractSolver, Tally]:
-    """The candidate with the field of all the data, by any filter and solver that were given."""
+    """The candidate with the padded field of all the data, by any filter and solver given."""
+    prior = best.prior
 
     def without_slopes(candidate: Candidate) -> Candidate:
-        kernel = without_slope_columns(candidate.estimate.expansion.kernel, prior)
-        return candidate.with_hyper(kernel=kernel)
+        return candidate.with_hyper(kernel=without_slope_columns(candidate.hyper.kernel, prior))
+
+    def padded(candidate: Candidate) -> Candidate:
+        own, posterior = candidate.expansion, candidate.posterior
+        posterior = posterior and padded_posterior(posterior, own, prior)
+        return replace(candidate, expansion=padded_expansion(own, prior), posterior=posterior)
 
     if best.layout.recording is not recording:
         all_data = AllData(best, recording, mesh)
-        streaming = solver if isinstance(solver, LowRank) else LowRank(prior.rank)
-        best = all_data.refined(best, prior, streaming)
+        streaming = solver if isinstance(solver, LowRank) else LowRank(rank)
+        best = all_data.refined(best, streaming)
         if isinstance(solver, LowRank | None):
-            best = best if filter is None else all_data.solved(without_slopes(best), filter)
-            return best, replace(streaming, centres=best.estimate.centres), all_data.tally
+            best = best if filter is None else all_data.filtered(without_slopes(best), filter)
+            return padded(best), replace(streaming, centres=best.centres), all_data.survey(best)[0]
         best = all_data.laid_out(best)
 
-    layout, own = best.layout, LowRank(len(best.estimate.centres), best.estimate.centres)
+    layout, own = best.layout, LowRank(len(best.centres), best.centres)
+    tally = Tally(
+        layout.parts.sum(), *map(np.count_nonzero, (layout.windows.lowered, best.outliers))
+    )
     if solver is None or (isinstance(solver, LowRank) and solver.centres is None):
         solver = own
-    if filter is not None or solver is not own:
-        estimate = without_slopes(best).estimate
-        expansion, posterior = solved_as_given(
-            estimate, layout.grid, layout.windows, solver, filter
-        )
-        best = replace(best, scored=best.scored._replace(posterior=posterior), part=Part.WHOLE)
-        best = best.changed(expansion=expansion)
-    lowered, outliers = map(np.count_nonzero, (layout.windows.lowered, best.estimate.distrust))
-    return best, solver, Tally(layout.parts.sum(), lowered, outliers)
+    if filter is None and solver is own:
+        return padded(best), solver, tally
+    whole = best.with_hyper(kernel=whole_kernel(without_slopes(best).hyper.kernel, prior))
+    solution = solved_about(whole.problem, layout.segment, best.point, solver, filter)
+    return replace(best, expansion=solution.expansion, posterior=solution.posterior), solver, tally
 
 
 def _state_names(measured: tuple[str, ...], order: int, states: int) -> tuple[str, ...]:
@@ -112,7 +112,7 @@ def _excitation(best: Candidate) -> np.ndarray:
     recording, position = best.layout.recording, best.layout.position
     some = np.unique(np.linspace(0, len(position) - 1, 2000).astype(int))
     us = recording.samples.us[some]
-    z = (np.asarray(best.estimate.states)[position[some]] - recording.centre) / recording.spread
+    z = (best.states[position[some]] - recording.centre) / recording.spread
     with_one = np.column_stack([np.ones(len(z)), z])
     bases = (
         with_one[:, monomial_factors(z.shape[1], d)].prod(axis=2)

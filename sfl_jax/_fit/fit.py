@@ -5,25 +5,25 @@ import jax
 import numpy as np
 
 from .._data import Trajectories
-from .._estimators.linear import check_penalty, expect
-from .._estimators.separated import MOST_COUPLED_STATES
+from .._engine.separated import MOST_COUPLED_STATES
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
 from .._models import Field
 from .._numerics.device import has_float64
 from .._numerics.status import raise_on_failure
 from .._numerics.trees import as_dtype, as_module, is_traced, require_count
+from .._regression.linear import check_penalty, expect
 from .._solvers import AbstractSolver, Exact, LowRank, Noise
 from .._stencils import AbstractStencil
 from .all_data import agreed
 from .choice import Choice, best_candidate
 from .finish import finished_model
 from .growth import final_rank, with_rank
+from .kernel_model import untrained
 from .layout import default_stencil, first_layout, tuning_size, usual_parts
 from .prior import make_prior
 from .progress import progress_bar
 from .recording import Recording, record
-from .smooth import untrained
 from .threads import one_blas_thread
 from .verification import verified_model
 
@@ -119,8 +119,7 @@ def fit(
         prior = make_prior(recording, kernel, order, learn, invariants, coupled)
         if isinstance(solver, LowRank):
             prior = prior._replace(rank=solver.rank)
-        outputs, size, _ = prior.coefficient_shape(recording.scales.sample)
-        most_nodes = tuning_size(states, size * (outputs if coupled else 1))
+        most_nodes = tuning_size(states, prior.weight_count(recording.scales.sample))
         layout = first_layout(recording, stencil or default_stencil(recording), most_nodes)
         if isinstance(solver, Exact):  # It would otherwise refuse only after all the tuning.
             is_whole = layout.recording is recording
@@ -131,15 +130,15 @@ def fit(
         start = untrained(layout, prior, noise, known, penalty, bar.update)
         # On a part of the data, the nodes must stay as the whole will have them.
         most_nodes = most_nodes if layout.recording is recording and coupled else None
-        choice = best_candidate(start, prior, most_nodes, bar.set_description_str)
+        choice = best_candidate(start, most_nodes, bar.set_description_str)
         bar.set_description_str("Finishing")
         rank = prior.rank if solver is not None else final_rank(prior, len(recording.guess))
         kept_positive = invariants if positive else None
 
         def finish(choice: Choice) -> tuple[Field, Choice]:
-            choice = with_rank(choice, prior, rank, is_last=layout.recording is recording)
+            choice = with_rank(choice, rank, is_last=layout.recording is recording)
             given = data, order, filter, solver, kept_positive, mesh
-            model = finished_model(choice, prior._replace(rank=rank), recording, *given)
+            model = finished_model(choice, rank, recording, *given)
             return model, choice
 
         model = agreed(verified_model(choice, finish, narrow=not caller_has_x64), mesh)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._estimators.grid import Grid, make_grid
-from .._estimators.linearised import grid_windows
+from .._engine.grid import Grid, make_grid
+from .._engine.problem import Segment
 from .._kernels import Points
 from .._numerics.compiling import cold_program
 from .._solvers import SEGMENT_ROWS
@@ -25,8 +25,15 @@ _MOST_PARTS = 64
 class Layout(NamedTuple):
     recording: Recording
     parts: np.ndarray
-    grid: Grid
-    windows: Windows
+    segment: Segment
+
+    @property
+    def grid(self) -> Grid:
+        return self.segment.grid
+
+    @property
+    def windows(self) -> Windows:
+        return self.segment.windows
 
     @property
     def position(self) -> np.ndarray:
@@ -110,20 +117,19 @@ def lay_out(
 ) -> Layout:
     size = size or _rounded_size(max(parts.sum(), len(parts)))
     extra = size - len(parts)
-    grid, windows = _build(
+    segment = _build(
         padded(recording.samples, size),
         np.pad(guess, ((0, extra), (0, 0)), mode="edge"),
         np.pad(parts, (0, extra)),
         stencil,
         recording.input_mode,
     )
-    return Layout(recording, parts, grid, windows)
+    return Layout(recording, parts, jax.device_get(segment))
 
 
 @cold_program
-def _build(samples: Any, guess: Any, parts: Any, stencil: Any, mode: Any) -> tuple[Grid, Windows]:
-    grid = make_grid(samples, guess, parts, len(parts), mode)
-    return grid, grid_windows(grid, stencil)
+def _build(samples: Any, guess: Any, parts: Any, stencil: Any, mode: Any) -> Segment:
+    return Segment.of(make_grid(samples, guess, parts, len(parts), mode), stencil)
 
 
 def segment_bounds(recording: Recording, stencil: AbstractStencil) -> np.ndarray:
@@ -137,13 +143,12 @@ def segment_bounds(recording: Recording, stencil: AbstractStencil) -> np.ndarray
 
 def segment_samples(
     recording: Recording, stencil: AbstractStencil, start: int, end: int
-) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
-    """The samples, first guess, spikes and parts, each padded to a segment's rows."""
+) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The samples, first guess and parts, each padded to a segment's rows."""
     subset, extra = recording.select(np.arange(start, end)), (0, SEGMENT_ROWS - (end - start))
     return (
         padded(subset.samples, SEGMENT_ROWS),
         np.pad(subset.guess, (extra, (0, 0)), mode="edge"),
-        np.pad(subset.spikes, (extra, (0, 0))),
         np.pad(usual_parts(subset, stencil), extra),
     )
 

@@ -10,13 +10,12 @@ from scipy.linalg import qr
 from .._kernels import (
     RBF,
     AbstractKernel,
-    AbstractTerms,
     ControlAffine,
-    Gated,
     Points,
     Polynomial,
     Projected,
     Scales,
+    SelectedTerms,
     Sum,
     Terms,
 )
@@ -37,7 +36,7 @@ class Prior(NamedTuple):
     Attributes:
         amplitude: The typical size of each learned output.
         library: Where the sparse search looks; `None` if the kernel has no terms to select.
-        is_default: Whether the kernel is `Gated(smooth) + SelectedTerms`, and not the user's.
+        no_terms: An empty selection from the default library; `None` with the user's kernel.
         units: Of the outputs, if the states are too many to couple. There is then one output for
             each state, and they share the smooth kernel.
     """
@@ -47,36 +46,24 @@ class Prior(NamedTuple):
     directions: np.ndarray
     amplitude: np.ndarray
     library: DefaultLibrary | ListedLibrary | None
-    is_default: bool
+    no_terms: SelectedTerms | None
     is_projected: bool
     rank: int
     units: np.ndarray | None
 
-    def coefficient_shape(self, points: Points) -> tuple[int, int, int]:
-        centres = points[np.zeros(self.rank, int)]
-        _, _, coupled, size = self.kernel.feature_shapes(centres).values.shape
-        return 1 if coupled > 1 else self.directions.shape[1], size, 1
-
     def inner(self, kernel: Any) -> Any:
+        """A candidate's kernel before its projection on `directions`."""
         return kernel.kernel if self.is_projected else kernel
 
-    def _with_inner(self, kernel: Any, inner: AbstractKernel) -> AbstractKernel:
-        return replace(kernel, kernel=inner) if self.is_projected else inner
+    def with_inner(self, inner: AbstractKernel) -> AbstractKernel:
+        return replace(self.kernel, kernel=inner) if self.is_projected else inner
 
-    def terms_of(self, kernel: AbstractKernel) -> Any:
-        inner = self.inner(kernel)
-        return inner if isinstance(inner, AbstractTerms) else inner.parts[1]
-
-    def with_terms(self, kernel: AbstractKernel, terms: Any) -> AbstractKernel:
-        inner = self.inner(kernel)
-        alone = isinstance(inner, AbstractTerms)
-        return self._with_inner(kernel, terms if alone else Sum((inner.parts[0], terms)))
-
-    def with_gate(self, kernel: AbstractKernel, gate: float) -> AbstractKernel:
-        """With the smooth part switched on or off."""
-        smooth, terms = self.inner(kernel).parts
-        gated = replace(smooth, gate=np.full(np.shape(smooth.gate), gate))
-        return self._with_inner(kernel, Sum((gated, terms)))
+    def weight_count(self, points: Points) -> int:
+        """That each equation involves."""
+        centres = points[np.zeros(self.rank, int)]
+        _, _, coupled, size = self.kernel.feature_shapes(centres).values.shape
+        size += 0 if self.no_terms is None else self.no_terms.weights.shape[1]
+        return size * (len(self.amplitude) if coupled == 1 and self.units is None else 1)
 
 
 def make_prior(
@@ -102,8 +89,7 @@ def make_prior(
 
     inner = kernel
     if inner is None:
-        smooth = Gated(_smooth_kernel(scales), np.ones(outputs if coupled else 1))
-        inner = Sum((smooth, empty_selection(scales, outputs)))
+        inner = _smooth_kernel(scales)
     elif is_projected and inner.kind(scales.sample) == "matrix":
         # Such a kernel fixes every row of the field, so its result is projected instead.
         directions = directions @ np.linalg.pinv(directions)
@@ -129,7 +115,7 @@ def make_prior(
         directions=directions,
         amplitude=amplitude,
         library=library,
-        is_default=kernel is None,
+        no_terms=empty_selection(scales, outputs) if kernel is None else None,
         is_projected=is_projected,
         rank=max(min(32 * variables, 160, _MOST_WEIGHTS // columns), 32),
         units=units,

@@ -8,16 +8,17 @@ from scipy.ndimage import median_filter
 from scipy.signal import lfilter
 
 from .._data import InputMode, Trajectories
-from .._estimators.grid import fill_gaps
+from .._engine.grid import fill_gaps
 from .._kernels import Points, Scales
 from .._numerics.compiling import cold_program
 from .._numerics.trees import replace
 from .._windows import Chain
 
-# A step is left unbridged if it is this many usual steps, and this many time scales, long.
+# A step is left unbridged if it exceeds this many of the steps around it, and time scales.
 _GAP_STEPS = 12
 _GAP_TIMESCALES = 2
 _SCALE_SAMPLE = 1024
+_SMALL_QUANTILE = 0.05
 _SAMPLES_AT_ONCE = 2**16
 _fill_gaps = cold_program(fill_gaps)
 
@@ -27,7 +28,9 @@ class Recording(NamedTuple):
     samples: NumPy arrays, with NaN for what was not measured.
     guess: Every state at every sample.
     roughness: An upper estimate of each state's measurement noise.
-    spikes: How far each entry lies from its neighbours if it is grossly off; otherwise zero.
+    relative_roughness: The same as a share of the value, among the largest values.
+    least_size: About the smallest values that each state takes.
+    followed: Whether each state is measured more than once in any run.
     timescale: How long the fastest state takes to move by its spread.
     measured: How many leading states the data has columns for.
     hidden: How many last states are neither measured nor derivatives.
@@ -36,7 +39,9 @@ class Recording(NamedTuple):
     samples: Any
     guess: np.ndarray
     roughness: np.ndarray
-    spikes: np.ndarray
+    relative_roughness: np.ndarray
+    least_size: np.ndarray
+    followed: np.ndarray
     scales: Scales
     timescale: float
     usual_step: float
@@ -63,7 +68,6 @@ class Recording(NamedTuple):
         return self._replace(
             samples=replace(samples, linked=linked),
             guess=self.guess[index],
-            spikes=self.spikes[index],
         )
 
 
@@ -86,7 +90,7 @@ def filled(samples: Any, xs: np.ndarray) -> np.ndarray:
     if not np.isnan(xs).any():
         return xs
     size = min(max(1024, 1 << len(xs).bit_length()), _SAMPLES_AT_ONCE)
-    samples, means, parts = replace(samples, xs=xs), np.nanmean(xs, axis=0), []
+    samples, means, parts = replace(samples, xs=xs), np.nanmean(xs, axis=0)[None], []
     for start in range(0, len(xs), size):
         part = jax.tree.map(lambda values, start=start: values[start : start + size], samples)
         linked = np.append(part.linked[:-1], False)
@@ -102,7 +106,7 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
     steps = np.where(linked, np.diff(ts, append=0), 1)
     _require_enough(xs, linked & (steps > 0), data.state_names)
     usual_step = float(np.median(steps[linked & (steps > 0)]))
-    close = linked & (steps <= _GAP_STEPS * usual_step)
+    close = linked & (steps <= _GAP_STEPS * np.maximum(usual_step, _nearby_steps(steps, linked)))
     clock = _Clock(np.cumsum(steps * close) - steps * close, run_numbers(close))
 
     spikes = np.stack([_far_outliers(column, clock.runs) for column in xs.T], axis=1)
@@ -117,6 +121,10 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
     roughness, rates, _ = np.array([clock.motion(column) for column in columns]).T
     spread = _spread(np.stack(columns, axis=1))
     moving = rates > 0
+    # A state that is known only at the start, as a dose is, may move by its whole size.
+    sizes = np.sqrt(np.nanmean(np.stack(columns, axis=1) ** 2, axis=0))
+    is_start = np.array([not clock.is_followed(column) for column in columns])
+    spread = np.where(is_start, np.maximum(spread, sizes), spread)
     timescale = float(np.min(spread[moving] / rates[moving], initial=clock.ts[-1] + usual_step))
     for k in range(hidden):
         drivers = [*us.T, *guesses[: xs.shape[1]]]
@@ -125,6 +133,7 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
     guess = np.stack(guesses, axis=1)
     spread = np.append(spread, _spread(np.column_stack([guess[:, len(spread) :], us])))
     states = guess.shape[1]
+    rates = np.where(is_start, spread[: len(rates)] / timescale, rates)
     rates = np.append(rates, spread[len(rates) : states] / timescale)
 
     gap = linked & ~close & (steps > _GAP_TIMESCALES * timescale)
@@ -134,7 +143,9 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
         samples=Chain(np.pad(xs, unmeasured, constant_values=np.nan), us, steps, linked & ~gap),
         guess=guess,
         roughness=np.pad(roughness[: xs.shape[1]], unmeasured[1]),
-        spikes=np.pad(spikes, unmeasured),
+        relative_roughness=np.pad([clock.relative_roughness(c) for c in tidy.T], unmeasured[1]),
+        least_size=np.array([_least_size(column) for column in guess.T]),
+        followed=np.pad(~is_start[: xs.shape[1]], unmeasured[1]),
         scales=Scales(
             centre=np.append(guess.mean(axis=0), us.mean(axis=0)),
             spread=spread,
@@ -149,6 +160,13 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
         gaps=int(gap.sum()),
         input_mode=data.input_mode,
     )
+
+
+def _nearby_steps(steps: np.ndarray, linked: np.ndarray) -> np.ndarray:
+    """The median of the few steps around each. On a logarithmic grid, no step is usual."""
+    nearby = np.zeros_like(steps)
+    nearby[linked] = median_filter(steps[linked], 5, mode="mirror")
+    return nearby
 
 
 def _require_enough(xs: np.ndarray, intervals: np.ndarray, names: tuple[str, ...]) -> None:
@@ -169,6 +187,12 @@ def _spread(columns: np.ndarray) -> np.ndarray:
     """The standard deviation, or for a constant column its size."""
     deviation, size = np.nanstd(columns, axis=0), np.nanmax(np.abs(columns), axis=0)
     return np.where(deviation > 1e-12 * size, deviation, np.where(size > 0, size, 1))
+
+
+def _least_size(column: np.ndarray) -> float:
+    """Exact zeros, as of a species that a run lacks, say nothing of how finely it is measured."""
+    sizes = np.abs(column[column != 0])
+    return float(np.quantile(sizes, _SMALL_QUANTILE)) if len(sizes) else 0.0
 
 
 def _far_outliers(column: np.ndarray, runs: np.ndarray) -> np.ndarray:
@@ -230,11 +254,22 @@ class _Clock(NamedTuple):
         later = np.diff(self.ts[seen], prepend=-1) > 0
         return seen[later | (np.diff(self.runs[seen], prepend=-1) > 0)]
 
+    def is_followed(self, column: np.ndarray) -> bool:
+        """Whether any run measures it twice."""
+        return bool(np.any(np.diff(self.runs[self.distinct(column)]) == 0))
+
+    def relative_roughness(self, column: np.ndarray) -> float:
+        seen = self.distinct(column)
+        differences, sizes = _differences(self.ts[seen], self.runs[seen], column[seen])
+        large = (sizes > 0) & (sizes >= np.quantile(sizes, 2 / 3)) if len(sizes) else sizes > 0
+        return float(np.median(differences[large] / sizes[large])) if large.any() else 0.0
+
     def motion(self, column: np.ndarray) -> tuple[float, float, int]:
         """A column's noise, its RMS rate, and the lag at which it moves by more than the noise."""
         seen = self.distinct(column)
         ts, runs, values = self.ts[seen], self.runs[seen], column[seen]
-        noise = _roughness(ts, runs, values)
+        differences, _ = _differences(ts, runs, values)
+        noise = float(np.median(differences) if len(differences) else np.std(values) / 30)
         rate, lag = 0.0, 1
         while (within := runs[lag:] == runs[:-lag]).any():
             change = np.mean((values[lag:] - values[:-lag])[within] ** 2)
@@ -257,13 +292,14 @@ class _Clock(NamedTuple):
         return np.concatenate([lfilter([0, 1 - kept], [1, -kept], p - p[0]) + p[0] for p in pieces])
 
 
-def _roughness(ts: np.ndarray, runs: np.ndarray, values: np.ndarray) -> float:
-    """The median size of high-order divided differences, scaled to estimate white noise."""
+def _differences(
+    ts: np.ndarray, runs: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """High-order divided differences, whose median estimates white noise, and the values' sizes."""
     for width in (5, 4, 3):
         starts = np.flatnonzero(runs[width - 1 :] == runs[: 1 - width])[:20_000]
-        if len(starts) < 3:
-            continue
-        index = starts[:, None] + np.arange(width)
-        sizes = np.abs((_difference_weights(ts[index]) * values[index]).sum(axis=1))
-        return float(np.median(sizes) / 0.6745)
-    return float(np.std(values) / 30)
+        if len(starts) >= 3:
+            index = starts[:, None] + np.arange(width)
+            differences = (_difference_weights(ts[index]) * values[index]).sum(axis=1)
+            return np.abs(differences) / 0.6745, np.abs(values[index]).mean(axis=1)
+    return np.zeros(0), np.zeros(0)

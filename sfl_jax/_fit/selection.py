@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._engine.evidence import Scored
 from .._kernels import Features
 from .._numerics.band import Band
 from .._numerics.compiling import compiled
@@ -13,7 +14,6 @@ from .candidate import Candidate
 from .library import SLOPE_WEIGHT, TERM_DEVIATION, Curve, Entry
 from .prior import Prior
 from .search import Groups, Search, Selection
-from .step import Scored
 from .tuning import noise_from_shares, noise_shares
 
 _COLUMNS_AT_ONCE = 128
@@ -31,11 +31,10 @@ class Selected(NamedTuple):
     cost: float
 
 
-def select(
-    about: Candidate, prior: Prior, previous: Any, level: float, shapes: bool = True
-) -> Selected | None:
+def select(about: Candidate, previous: Any, level: float, shapes: bool = True) -> Selected | None:
     """The best terms if the noise is at least `level`; `None` if `previous` are as good."""
-    library, recording = prior.library, about.layout.recording
+    prior, recording, point = about.prior, about.layout.recording, about.point
+    library = prior.library
     assert library is not None
     if about.space.noise_offset is not None:
         shares = noise_shares(about.hyper.noise, recording)
@@ -44,8 +43,10 @@ def select(
             # Without it, a few slow modes carry all the weight, and many terms can mimic those.
             shares[1] = np.maximum(shares[1], level)
         about = about.with_hyper(noise=noise_from_shares(shares, recording))
-    scored = about.evaluate(sweeps=0)
-    problem, outputs = scored.problem, len(prior.amplitude)
+    if prior.no_terms is not None:  # Only the whitened problem is needed, so any kernel will do.
+        about = about.with_hyper(kernel=prior.with_inner(prior.no_terms))
+    scored = about.scored(point)
+    problem, outputs = scored.regression, len(prior.amplitude)
     held = [[] for _ in range(outputs)] if previous is None else library.terms(previous)
     entries = library.entries(
         jax.device_get(problem.nodes), np.asarray(problem.used), [t for row in held for t in row]
@@ -62,7 +63,7 @@ def select(
     if previous is not None and gain < 1:
         return None
     picked = [[entries[k] for k in row] for row in chosen]
-    terms = library.kernel(prior.terms_of(about.hyper.kernel), picked, prior.amplitude)
+    terms = library.kernel(prior.inner(about.hyper.kernel), picked, prior.amplitude)
     return Selected(terms, sum(entry.cost for row in picked for entry in row))
 
 
@@ -72,7 +73,7 @@ def _together(
     """Each output's entries, and the gain in score, from one search over all outputs."""
     count, outputs = len(entries), len(before)
     mixing = prior.directions * TERM_DEVIATION * prior.amplitude
-    batches, problem = _in_batches(entries), scored.problem
+    batches, problem = _in_batches(entries), scored.regression
     design = np.empty((outputs, len(batches), _COLUMNS_AT_ONCE, problem.labels.size))
     whitened = [
         _whitened(problem.forcing, scored.whitener, batch, mixing, problem.labels)
@@ -92,7 +93,7 @@ def _one_by_one(
     entries: list[Entry], before: list[list[int]], scored: Scored, prior: Prior
 ) -> tuple[list[list[int]], float]:
     """Likewise for states that are not coupled. Their terms are many, so the starts are small."""
-    problem, values = scored.problem, np.hstack([entry.values for entry in entries])
+    problem, values = scored.regression, np.hstack([entry.values for entry in entries])
     forced = _forced(problem.forcing, TERM_DEVIATION * values)
     groups, pool = _groups(entries, 1, 0, prior), np.arange(len(entries))
     constant = frozenset(k for k, entry in enumerate(entries) if entry.rank == 0)

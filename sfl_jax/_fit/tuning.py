@@ -7,12 +7,13 @@ import jax
 import numpy as np
 from scipy.special import exprel
 
+from .._engine.evidence import Hyperparameters, Scored
+from .._engine.problem import Point
 from .._kernels import Polynomial
 from .._numerics.trees import replace, trainable
 from .._solvers import Noise
 from .layout import Layout
 from .recording import Recording
-from .step import Estimate, Hyperparameters, Scored
 
 # Prior standard deviations of the logarithms about their data-driven start.
 _VARIANCE_DEVIATION = 6.0
@@ -53,6 +54,14 @@ def noise_from_shares(shares: Any, recording: Recording) -> Noise:
     return jax.device_get(Noise(*np.maximum(shares, noise_floor() / 100) * noise_units(recording)))
 
 
+def first_noise_shares(recording: Recording) -> np.ndarray:
+    """Generous, because what the first levels cannot explain is taken for outliers."""
+    rough = np.clip(recording.roughness / recording.spread, 1e-3, 0.5)
+    rough[recording.measured :] = rough.max()
+    relative = np.minimum(recording.relative_roughness / noise_units(recording)[2], 0.5)
+    return np.stack([rough, rough / 3 + 3e-3, np.where(relative > 2 * rough, relative, rough / 3)])
+
+
 def flat(tree: Any) -> np.ndarray:
     return np.concatenate([np.zeros(0), *(np.ravel(leaf) for leaf in jax.tree.leaves(tree))])
 
@@ -83,6 +92,7 @@ class Space(NamedTuple):
     widens_linear: np.ndarray  # 1 or -1 where raising it widens or narrows a linear part.
     noise: slice
     noise_offset: np.ndarray | None
+    least_absolute: np.ndarray  # The log of the least absolute noise, over the relative level.
 
     @classmethod
     def around(cls, hyper: Hyperparameters, recording: Recording, tune_noise: bool) -> "Space":
@@ -99,9 +109,10 @@ class Space(NamedTuple):
         offset = None
         if tune_noise:
             offset = np.log(noise_units(recording))
-            measured = np.arange(len(recording.spread)) < recording.measured
+            # One reading in each run cannot show its own noise, and is taken at its word.
+            unknown = ~recording.followed
             floors = offset + np.log(noise_floor() * np.array([[1], [0.01], [0.01]]))
-            pinned = np.array([~measured, np.zeros_like(measured), ~measured]).ravel()
+            pinned = np.array([unknown, np.zeros_like(unknown), unknown]).ravel()
             low, high = (
                 np.where(pinned, noise, floors.ravel()),
                 np.where(pinned, noise, offset.ravel()),
@@ -123,16 +134,17 @@ class Space(NamedTuple):
             widens_linear=joined(flat(_linear_signs(tuned.kernel)), 0, 0),
             noise=slice(len(kernel), len(kernel) + len(noise)),
             noise_offset=offset,
+            least_absolute=np.log(_least_absolute(recording)),
         )
 
     def curvature(
-        self, gradient: np.ndarray, estimate: Estimate, layout: Layout, scored: Scored
+        self, gradient: np.ndarray, noise: Noise, layout: Layout, point: Point, scored: Scored
     ) -> np.ndarray:
         """An estimate of the diagonal of the evidence's Hessian."""
         curvature = self.least_curvature + 2 * np.abs(gradient) / self.longest
         if self.noise_offset is not None:
             slopes = gradient[self.noise].reshape(3, -1)
-            own = _noise_curvature(slopes, estimate, layout, scored)
+            own = _noise_curvature(slopes, noise, layout, point, scored)
             curvature[self.noise] = _NOISE_CURVATURE + own.ravel()
         return curvature
 
@@ -142,12 +154,16 @@ class Space(NamedTuple):
         low = np.where(signs > 0, self.start, self._low_at(vector))
         return low, np.where(signs < 0, self.start, self.high)
 
+    def within(self, radius: float) -> tuple[np.ndarray, np.ndarray]:
+        """The moves that a radius allows. A radius of one lets a noise level change e-fold."""
+        most = radius * np.where(self.in_kernel, self.longest, self.longest / 4)
+        return -most, most
+
     def _low_at(self, vector: np.ndarray) -> np.ndarray:
         """Relative noise keeps an absolute part, or values near zero would outweigh all others."""
         low = self.low.copy()
         if self.noise_offset is not None:
-            relative = vector[self.noise].reshape(3, -1)[2] - self.noise_offset[2]
-            least = relative + self.noise_offset[0] + np.log(_LEAST_ABSOLUTE_SHARE)
+            least = vector[self.noise].reshape(3, -1)[2] + self.least_absolute
             absolute = slice(self.noise.start, self.noise.start + len(least))
             low[absolute] = np.clip(least, low[absolute], self.high[absolute])
         return low
@@ -182,21 +198,28 @@ class Space(NamedTuple):
         return float(value), gradient
 
 
+def _least_absolute(recording: Recording) -> np.ndarray:
+    """A state that spends long at small values is measured there as precisely as they are small."""
+    typical = np.hypot(recording.spread, recording.centre)
+    small = np.maximum(recording.least_size / _LEAST_ABSOLUTE_SHARE, noise_floor() ** 0.5 * typical)
+    return _LEAST_ABSOLUTE_SHARE * np.minimum(typical, small)
+
+
 def _noise_curvature(
-    slopes: np.ndarray, estimate: Estimate, layout: Layout, scored: Scored
+    slopes: np.ndarray, noise: Noise, layout: Layout, point: Point, scored: Scored
 ) -> np.ndarray:
     """The slope in a log level is the misfit that it is expected to explain, less what it does.
 
     With this curvature, Newton's step scales each level by the root of their ratio, as MacKay's
     rule does. That is exact for a lone source of noise, however far off it starts.
     """
-    noise, counts = estimate.hyper.noise, np.asarray(layout.grid.counts)
+    counts = np.asarray(layout.grid.counts)
     absolute, process, relative = (
         np.exp(2 * np.asarray(log))
         for log in (noise.log_measurement, noise.log_process, noise.log_relative)
     )
-    per_count = (counts > 0) / np.maximum(counts, 1)
-    entries = np.stack([absolute * per_count, relative * np.square(estimate.states) * per_count])
+    per_count = (counts > 0) / np.maximum(counts, 1) / np.asarray(point.outlier_weights)
+    entries = np.stack([absolute * per_count, relative * np.square(point.states) * per_count])
     steps, duals = np.asarray(layout.windows.steps), np.asarray(scored.duals)
     first, last = np.sum(entries * np.square(scored.pulls), axis=1)
     explained = np.stack([first, process * np.sum(duals**2 / steps[:, None], axis=0), last]) + 1e-9

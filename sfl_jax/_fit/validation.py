@@ -8,17 +8,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._estimators.grid import Grid
+from .._engine.dynamics import Given
+from .._engine.grid import Grid
 from .._kernels import Points
-from .._models import Field, runge_kutta_step
-from .._numerics.compiling import compiled
+from .._models import Field, Positivity, runge_kutta_step
+from .._numerics.compiling import cold_program, compiled
 from .._numerics.lagrange import interpolate
 from .._numerics.trees import replace
 from .._windows import run_bounds
 from .candidate import Candidate
 from .layout import Layout
+from .padding import padded_expansion
 from .recording import run_numbers
-from .step import Estimate
 
 _MOST_PIECES = 32
 _HORIZON_TIMESCALES = 10
@@ -62,26 +63,27 @@ def make_pieces(layout: Layout, overlapping: bool = False) -> Pieces:
 
 
 def rollout_error(
-    candidate: Candidate, pieces: Pieces, starts: Any = None, model: Field | None = None
+    candidate: Candidate, pieces: Pieces, held_out: Layout | None = None, model: Field | None = None
 ) -> float:
-    """The RMS gap from the trusted measurements, over the spread, of rollouts from `starts`.
+    """The RMS gap from the trusted measurements, over the spread, of rollouts along `pieces`.
 
-    By default they start from the candidate's own estimate of the states. A finished `model` takes
-    the place of the candidate's field.
+    They start from the candidate's own states, or on `held_out` data from the first guess. A
+    finished `model` takes the place of the candidate's field.
     """
-    grid, estimate = candidate.layout.grid, candidate.estimate
+    grid, spread = (held_out or candidate.layout).grid, candidate.layout.recording.spread
     padding = (0, _MOST_PIECES - len(pieces.first))
-    in_sample = starts is None
-    starts = estimate.states if in_sample else starts
+    in_sample = held_out is None
     ends = np.pad(pieces.first, padding), np.pad(pieces.last, padding)
     if model is None:
-        field = replace(estimate, slopes=None, slack=None)
-    else:  # Without its names, which would each need a compilation.
-        unused = dict.fromkeys(("posterior", "recipe", "report"))
-        field = replace(model, state_names=(), input_names=(), **unused)
-    trusted = (np.asarray(grid.counts) > 0) & (np.asarray(estimate.distrust) == 0)
-    place = grid, trusted, estimate.spread, starts, *ends
-    misses, counts = _misses(field, *place, _substeps(candidate))
+        expansion = padded_expansion(candidate.expansion, candidate.prior)
+        field = replace(candidate.problem.dynamics.given, expansion=expansion), None
+    else:
+        field = Given(model.known, model.baseline, model.expansion), model.positivity
+    starts, trusted = grid.chain.xs, grid.counts > 0
+    if in_sample:
+        starts, trusted = candidate.states, trusted & ~candidate.outliers
+    program = _for_candidates if model is None else _for_one_use
+    misses, counts = program(*field, grid, trusted, spread, starts, *ends, _substeps(candidate))
     # Akaike's allowance for what the model has fitted of the noise.
     measured = float(np.sum(np.asarray(grid.counts) > 0))
     fitted = min(candidate.freedom / measured, 0.9) if in_sample else 0
@@ -90,15 +92,15 @@ def rollout_error(
 
 def _substeps(candidate: Candidate) -> np.ndarray:
     """Per interval: enough to be stable, and for the integrator's error to stay below the noise."""
-    slopes, chain = np.asarray(candidate.estimate.slopes), candidate.layout.grid.chain
+    slopes, chain = np.asarray(candidate.point.jacobians), candidate.layout.grid.chain
     longest = np.max(np.asarray(chain.steps) * np.asarray(chain.linked))
     fastest = np.sqrt(np.abs(np.einsum("pab,pba->p", slopes, slopes)).max())
     return np.asarray(1 + (candidate.noise_share < 1e-3 or not fastest * longest < 1))
 
 
-@compiled
 def _misses(
-    field: Estimate | Field,
+    field: Given,
+    positivity: Positivity | None,
     grid: Grid,
     trusted: Array,
     spread: Array,
@@ -126,14 +128,20 @@ def _misses(
             """Per interval, at a share `s` of the way through it."""
             us = (1 - s) * ((1 - 2 * s) * chain.us[node] + 4 * s * middle[node])
             us += s * (2 * s - 1) * following[node]
-            return chain.steps[node, None] * field.rates(Points(xs, us))
+            rates = field(Points(xs, us))
+            return chain.steps[node, None] * (
+                rates if positivity is None else positivity(xs, rates)
+            )
 
         h = 1 / substeps.astype(xs.dtype)
         xs = lax.fori_loop(0, substeps, lambda j, xs: runge_kutta_step(rate, j * h, xs, h), xs)
         counted = trusted[node + 1] & (node < last)[:, None]
-        miss = jnp.abs(xs - grid.measured[node + 1]) / spread
+        miss = jnp.abs(xs - grid.measured[node + 1]) / spread[None]
         miss = jnp.where(miss < _WORST_MISS, miss, _WORST_MISS)
-        return xs, total + jnp.sum(counted * miss**2), count + counted.sum()
+        return xs, total + jnp.sum(miss**2, where=counted), count + counted.sum()
 
     state = (starts[first], jnp.zeros((), starts.dtype), jnp.zeros((), int))
     return lax.fori_loop(0, jnp.max(last - first), advance, state)[1:]
+
+
+_for_candidates, _for_one_use = compiled(_misses), cold_program(_misses)

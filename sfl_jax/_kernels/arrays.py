@@ -35,17 +35,21 @@ class Points(eqx.Module):
     def without_inputs(self) -> "Points":
         return Points(self.x, self.u[:, :0])
 
-    def evaluate(self, field: Callable[..., Any]) -> Float[Array, "points n"]:
-        """A user's `field(x)` or `field(x, u)` at every point. Without inputs, either will do."""
+    def evaluate(self, field: Callable[..., Any], width: int = 0) -> Float[Array, "points out"]:
+        """A user's `field(x)` or `field(x, u)` at every point. Without inputs, either will do.
+
+        It gives one number for each state, unless `width` says how many.
+        """
         arguments = (self.x, self.u) if self.u.shape[1] or needs_two(field) else (self.x,)
         _check_signature(field, len(arguments))
         values = jax.vmap(lambda *point: jnp.asarray(field(*point), self.x.dtype))(*arguments)
-        if values.size != self.x.size:
+        if values.size != len(self) * (width or self.x.shape[1]):
+            wanted = "one value per column of the data" if width else "one rate per state"
             raise ValueError(
-                f"The function must return one rate per state, shape {self.x.shape[1:]}, "
-                f"but it returned shape {values.shape[1:]}."
+                f"The function must return {wanted}, shape ({width or self.x.shape[1]},), but it "
+                f"returned shape {values.shape[1:]}."
             )
-        return values.reshape(self.x.shape)
+        return values.reshape(len(self), width or self.x.shape[1])
 
 
 def _check_signature(field: Callable[..., Any], arguments: int) -> None:

@@ -230,10 +230,10 @@ class Scaled(AbstractKernel):
         return replace(self, kernel=self.kernel.scaled_to(scales))
 
 
-def with_more_variance(kernel: Any, log_factor: Array) -> Any:
-    """For a kernel with a `log_variance`."""
-    log_variance = kernel.log_variance
-    return replace(kernel, log_variance=log_variance + log_factor.astype(log_variance.dtype))
+def with_more_variance(self: Any, log_factor: Array) -> Any:
+    """The method of a kernel with a `log_variance`."""
+    log_variance = self.log_variance
+    return replace(self, log_variance=log_variance + log_factor.astype(log_variance.dtype))
 
 
 def per_output(value: Float[Array, "*outputs"]) -> Array:

@@ -50,6 +50,6 @@ class Silent(AbstractKernel):
         return self.kernel.is_finite(states, inputs)
 
 
-def with_more_variance_in_parts(kernel: K, log_factor: Array) -> K:
-    """For a kernel that is linear in its parts, so that it keeps its type and its structure."""
-    return map_parts(lambda part: part._with_more_variance(log_factor), kernel)
+def with_more_variance_in_parts(self: K, log_factor: Array) -> K:
+    """The method of a kernel that is linear in its parts. It keeps its type and its structure."""
+    return map_parts(lambda part: part._with_more_variance(log_factor), self)

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._kernels import AbstractKernel, AbstractTerms, Projected, Sum
 from .._kernels.terms import term_values
+from .._numerics.trees import replace
 
 if TYPE_CHECKING:
     from .field import Field
@@ -59,7 +60,8 @@ def equations(field: "Field") -> Equations:
                 if named is not None:
                     add(mixing[:, output], named[1], named[0] * coefficient)
 
-    total = np.asarray(field(centres.x, centres.u if field.input_names else None), float)
+    free = replace(field, positivity=None)  # The limit near zero is no part of the kernel.
+    total = np.asarray(free(centres.x, centres.u if field.input_names else None), float)
     known = (
         np.zeros_like(total) if field.known is None else np.asarray(centres.evaluate(field.known))
     )

@@ -16,10 +16,10 @@ from .._numerics.compiling import compiled
 from .._numerics.guard import guarded
 from .._numerics.trees import as_dtype, as_module, floating, is_traced, replace
 from .adaptive_steps import AdaptiveSteps
+from .clock import Clock, make_clock
 from .fixed_steps import FixedSteps
 from .signals import DrivenField, Signal, input_signal
 from .stops import REASONS, Stop
-from .times import Clock, make_clock
 
 # Fixed steps per interval that are allowed for when the times are traced.
 _TRACED_SUBSTEPS = 64

@@ -14,7 +14,7 @@ from .._data import InputMode
 from .._kernels import Points
 from .._numerics.lagrange import interpolate
 from .._numerics.trees import Function, as_module, floating, is_traced
-from .times import Clock
+from .clock import Clock
 from .wide_law import WideLaw
 
 Scalar = Float[Array, ""]

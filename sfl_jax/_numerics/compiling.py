@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+from jax.core import eval_context
 from jax.extend.core import get_opaque_trace_state, subjaxprs
 
 from .device import platform
@@ -55,7 +56,7 @@ _programs = _Programs()
 def _is_transforming() -> bool:
     """Arguments cannot tell: a user's function may close over what is being differentiated."""
     present = get_opaque_trace_state()
-    with jax.core.eval_context():
+    with eval_context():
         return present != get_opaque_trace_state()
 
 
@@ -65,6 +66,7 @@ def _operations(jaxpr: Any) -> int:
 
 def compiled(fn: Callable[P, T], optimise: bool = True) -> Callable[P, T]:
     """`precise` and `eqx.filter_jit` together, in bounded memory however many shapes it meets."""
+    at_full_precision: Callable[..., T] = precise(fn)
 
     @functools.wraps(fn)
     def program(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -79,7 +81,7 @@ def compiled(fn: Callable[P, T], optimise: bool = True) -> Callable[P, T]:
         def call(arrays: list[Any]) -> Any:
             given = (x if y is None else y for x, y in zip(others, arrays, strict=True))
             args, kwargs = structure.unflatten(given)
-            result, rest = eqx.partition(precise(fn)(*args, **kwargs), eqx.is_array)
+            result, rest = eqx.partition(at_full_precision(*args, **kwargs), eqx.is_array)
             return result, _Static(rest)
 
         def build() -> tuple[Any, int]:

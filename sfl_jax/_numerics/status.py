@@ -20,6 +20,7 @@ class Status(enum.IntEnum):
     FACTORISATION_FAILED = 6
     NOT_CONVERGED = 7
     ONE_STEP_SIZE = 8
+    STATES_NOT_CONVERGED = 9
 
 
 MESSAGES = {
@@ -53,8 +54,13 @@ MESSAGES = {
         "The 'limit' lift extrapolates to a step of zero, but the data has one step size, so it "
         "would be accurate to first order only. Use `flow.lift('windows')`."
     ),
+    Status.STATES_NOT_CONVERGED: (
+        "The search for the states did not converge. Check that the field is finite on the data. "
+        "If it cannot follow the data, allow it more noise, as in `sfl.Noise(0.1, process=0.1)`. "
+        "If states are unmeasured, give a better `start`."
+    ),
 }
-_NUMERICAL = (Status.FACTORISATION_FAILED, Status.NOT_CONVERGED)
+_NUMERICAL = (Status.FACTORISATION_FAILED, Status.NOT_CONVERGED, Status.STATES_NOT_CONVERGED)
 
 
 def failure_unless(ok: Any, failure: Status) -> Int[Array, ""]:

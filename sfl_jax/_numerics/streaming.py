@@ -48,6 +48,16 @@ def first(pieces: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[0], stack)
 
 
+def zipped(pieces: Any, stack: Any) -> Any:
+    """Each piece paired with its entry of `stack`."""
+    if not isinstance(pieces, HostStack):
+        return pieces, stack
+    return HostStack(
+        pieces.length,
+        lambda indices: (pieces.take(indices), jax.tree.map(lambda x: x[indices], stack)),
+    )
+
+
 def fold(work: Work, shared: Any, pieces: Any, at_once: int = 1) -> tuple[Any, Any]:
     """The sum of each piece's first result, and the stack of their second.
 

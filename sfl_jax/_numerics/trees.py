@@ -125,6 +125,11 @@ def as_dtype(tree: T, dtype: Any) -> T:
     return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)
 
 
+def constant(tree: T) -> T:
+    """`stop_gradient`, for a tree that may hold a user's functions."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
+
+
 def replace(module: T, **changes: Any) -> T:
     """A copy of a module with some fields changed, without running its constructor."""
     copy = object.__new__(type(module))

@@ -5,10 +5,10 @@ from .covariance import Covariance
 from .default import default_solver
 from .exact import Exact
 from .iterative import Iterative
+from .linear_problem import SEGMENT_ROWS, LinearProblem, Segments
 from .low_rank import LowRank
 from .noise import Noise
 from .penalty import Penalty
-from .problem import SEGMENT_ROWS, LinearProblem, Segments
 
 __all__ = [
     "SEGMENT_ROWS",

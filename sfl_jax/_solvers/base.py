@@ -11,7 +11,7 @@ from .._kernels import AbstractKernel, Normals, Points, combine, sections
 from .._numerics.status import Status
 from .._numerics.streaming import length
 from .._numerics.trees import fixed, replace
-from .problem import LinearProblem, Segments
+from .linear_problem import LinearProblem, Segments
 from .spectral import Eigensystem
 
 

@@ -12,8 +12,8 @@ from .._numerics.band import Band
 from .._numerics.linalg import Stack, add_diagonal, inverse_cholesky, rounding_ridge
 from .._numerics.trees import shapes_of
 from .base import Expansion
+from .linear_problem import LinearProblem
 from .penalty import Penalty
-from .problem import LinearProblem
 from .whitener import AnyWhitener, Columns, Unweighted
 
 # The centres' Gram matrix is singular to working precision; this many rounding ridges mend it.
@@ -132,10 +132,10 @@ class Basis(eqx.Module):
         like = points.x.reshape(1, -1, 1)
         return Rows(self.functions(points), like, Unweighted(), self.coupled).design
 
-    def rows(self, problem: LinearProblem) -> Rows:
+    def rows(self, problem: LinearProblem, whiten: AnyWhitener | None = None) -> Rows:
         functions = self.functions(problem.nodes, problem.forcing)
         labels = problem.stacked_labels(len(functions.values), self.coupled)
-        return Rows(functions, labels, problem.whitener(self.coupled), self.coupled)
+        return Rows(functions, labels, whiten or problem.whitener(self.coupled), self.coupled)
 
     def weight_count(self) -> int:
         return shapes_of(_design_at_one, self).shape[-1]

@@ -13,9 +13,9 @@ from .._numerics.trees import replace
 from .base import AbstractPosterior, AbstractSystem, Expansion
 from .basis import Basis
 from .centres import farthest_points
+from .linear_problem import LinearProblem
 from .penalty import Penalty, PenaltyExpansion
-from .prior import column_squares, prior_variance, with_unresolved_draw
-from .problem import LinearProblem
+from .unresolved import column_squares, prior_variance, with_unresolved_draw
 from .whitener import AnyWhitener, Columns
 
 # A draw from the prior is exact at this many nodes, and has the right covariance elsewhere.

@@ -19,8 +19,8 @@ from .._numerics.linalg import (
 from .._numerics.streaming import fold, pieces_at_once
 from .base import AbstractSolver, Solution, gaussian_score, gcv_score
 from .dual import AbstractDualPosterior, AbstractDualSystem, PenaltyRows, grouping
+from .linear_problem import LinearProblem
 from .memory import noise_groups, require_memory
-from .problem import LinearProblem
 from .spectral import Eigensystem, apply_filter, ridged
 from .whitener import AnyWhitener, Columns
 

@@ -17,9 +17,9 @@ from .._numerics.trees import require_count
 from .base import AbstractSolver, Solution, gaussian_score, gcv_score
 from .centres import farthest_points
 from .dual import AbstractDualPosterior, AbstractDualSystem, PenaltyRows, grouping
+from .linear_problem import LinearProblem
 from .low_rank import checked_basis
 from .matrix_free import ImplicitGram
-from .problem import LinearProblem
 from .spectral import Eigensystem, ridged
 from .whitener import AnyWhitener, Columns
 

@@ -10,7 +10,14 @@ from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Features, Normals, Points
-from .._numerics.linalg import Stack, add_diagonal, cholesky, rounding_ridge, solve_lower
+from .._numerics.linalg import (
+    PositiveDefinite,
+    Stack,
+    add_diagonal,
+    cholesky,
+    rounding_ridge,
+    solve_lower,
+)
 from .._numerics.streaming import first, fold, length, pieces_at_once
 from .._numerics.trees import fixed, replace, require_count
 from .base import (
@@ -24,11 +31,11 @@ from .base import (
 )
 from .basis import MOST_ENTRIES, Basis, NormalEquations, Rows, Weights
 from .centres import farthest_points
+from .linear_problem import LinearProblem, Segments
 from .memory import noise_groups, require_memory, working_bytes
 from .penalty import Penalty
-from .prior import column_squares, prior_variance, with_unresolved_draw
-from .problem import LinearProblem, Segments
 from .spectral import Eigensystem, apply_filter, ridged
+from .unresolved import column_squares, prior_variance, with_unresolved_draw
 
 
 class LowRankPosterior(AbstractPosterior):
@@ -40,6 +47,9 @@ class LowRankPosterior(AbstractPosterior):
     def _factor(self) -> Stack:
         # Storing the precision may have rounded it.
         return cholesky(add_diagonal(self.precision, rounding_ridge(self.precision)))
+
+    def times_covariance(self, weights: Weights) -> Weights:
+        return PositiveDefinite.factorise(self.precision).solve(weights)
 
     def variance(self, mean: Expansion, points: Points) -> Float[Array, "points n"]:
         basis = Basis.of(mean.kernel, mean.centres, self.coupled)
@@ -154,28 +164,26 @@ class LowRankSystem(AbstractSystem):
         return Solution(self.basis.expansion(weights), posterior, gcv, duals, freedom)
 
     def neg_log_evidence(self) -> Float[Array, ""]:
-        return self.scored_posterior()[0]
+        weights, _, normaliser = self.posterior()
+        terms = self.squared_residual(weights) + self.prior_squares(weights)
+        terms += weights.shape[2] * self.sums.noise_log_determinant
+        return gaussian_score(self.count * self.states, terms) + normaliser
 
-    def scored_posterior(self) -> tuple[Float[Array, ""], Solution]:
-        """The negative log evidence and the posterior mean, from one factorisation."""
-        normal, projected, noise_log_determinant = self.sums
-        system, _ = ridged(normal, 1.0)
-        weights = system.solve(projected)
-        squares = self.squared_residual(weights) + jnp.sum(weights**2)
-        log_determinant = system.log_determinant() + noise_log_determinant
+    def prior_squares(self, weights: Weights) -> Float[Array, ""]:
+        """Twice the negative log prior, up to a constant. A penalty is part of it."""
+        squares = jnp.sum(weights**2)
+        return squares if self.penalty is None else squares + self.penalty.squares(weights)
+
+    def posterior(self) -> tuple[Weights, LowRankPosterior, Float[Array, ""]]:
+        """The mean of the weights, their precision, and the cost of integrating them out."""
+        system, _ = ridged(self.sums.normal, 1.0)
+        weights = system.solve(self.sums.projected)
+        cost = weights.shape[2] * system.log_determinant()
         if self.penalty is not None:  # The evidence of the labels, given the penalty's rows.
             normal, projected, _ = self.penalty.normal_equations()
             alone, _ = ridged(normal, 1.0)
-            nearest = alone.solve(projected)
-            squares += self.penalty.squares(weights)
-            squares -= self.penalty.squares(nearest) + jnp.sum(nearest**2)
-            log_determinant -= alone.log_determinant()
-        equations = self.count * self.states
-        posterior = LowRankPosterior(system.matrix, self.basis.coupled)
-        return (
-            gaussian_score(equations, squares + weights.shape[2] * log_determinant),
-            Solution(self.basis.expansion(weights), posterior, None),
-        )
+            cost -= self.prior_squares(alone.solve(projected)) + alone.log_determinant()
+        return weights, LowRankPosterior(system.matrix, self.basis.coupled), cost / 2
 
 
 class LowRank(AbstractSolver):
@@ -220,16 +228,20 @@ def checked_basis(
     return Basis.of(kernel, centres, coupled)
 
 
-def segments_at_once(outline: LinearProblem, basis: Basis) -> int:
+def segments_at_once(outline: LinearProblem, basis: Basis | None) -> int:
     """By the same count of memory that refuses a single segment."""
-    entries, _ = _entries(outline, basis.kernel.feature_shapes(basis.centres), basis.coupled)
+    if basis is None:
+        entries, _ = _entries(outline, None, outline.is_coupled)
+    else:
+        entries, _ = _entries(outline, basis.kernel.feature_shapes(basis.centres), basis.coupled)
     return pieces_at_once(working_bytes(entries, outline.labels.dtype))
 
 
-def _entries(problem: LinearProblem, features: Features, coupled: bool) -> tuple[int, int]:
+def _entries(problem: LinearProblem, features: Features | None, coupled: bool) -> tuple[int, int]:
     """In the arrays that the work on `problem` holds, and the number of weights in each group."""
-    (groups, _, outputs, size), (rows, states) = features.values.shape, problem.labels.shape
-    if coupled and outputs == 1:
+    rows, states = problem.labels.shape
+    groups, _, outputs, size = (1, 1, 1, 0) if features is None else features.values.shape
+    if features is not None and coupled and outputs == 1:
         groups, size = 1, size * (states if features.mixing is None else features.mixing.shape[1])
     width = states if coupled else 1
     whitened = groups if coupled else noise_groups(problem, groups)

@@ -129,7 +129,7 @@ class ImplicitGram(NamedTuple):
 
         That of the approximation is exact. Fixed random probes estimate only the difference.
         """
-        counted = (np.arange(self.root.shape[1]) < rows).astype(self.root.dtype)[None, :, None]
+        counted = (jnp.arange(self.root.shape[1]) < rows).astype(self.root.dtype)[None, :, None]
         probes = counted * self._probes(counted.shape[1], 0)
         small = self.root.mT @ probes
         rhs = jnp.concatenate([self_product(counted * self.root), small], axis=2)

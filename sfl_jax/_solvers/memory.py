@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._numerics.device import device_bytes
-from .problem import LinearProblem
+from .linear_problem import LinearProblem
 
 # The matrix, its whitened form, its factor and a work copy. Gradients take a few more.
 _COPIES = 4

@@ -27,6 +27,10 @@ def _level(log_level: Level | None) -> Level | float:
     return 0.0 if log_level is None else jnp.exp(log_level)
 
 
+def _row(level: Level | float) -> Array | float:
+    return level if isinstance(level, float) else jnp.reshape(level, (1, -1))
+
+
 class Noise(AbstractTunable):
     """Standard deviations of the noise, each one number or one per state.
 
@@ -86,24 +90,38 @@ class Noise(AbstractTunable):
     def stiffness(self) -> Level | float:
         return _level(self.log_stiffness)
 
-    def check_states(self, states: int) -> None:
-        for level in (
-            self.log_measurement,
-            self.log_process,
-            self.log_relative,
-            self.log_stiffness,
-        ):
-            if level is not None and level.size not in (1, states):
-                raise ValueError(
-                    f"`noise` has {level.size} levels but the data has {states} states. "
-                    "Give one level for all, or one each."
-                )
+    def check_states(self, states: int, measured: int | None = None) -> None:
+        """`measured` counts the data's columns, where those are not states."""
+        by_column = (self.log_measurement, self.log_relative), measured or states, "columns"
+        by_state = (self.log_process, self.log_stiffness), states, "states"
+        for levels, count, name in (by_column, by_state):
+            for level in levels:
+                if level is not None and level.size not in (1, count):
+                    raise ValueError(
+                        f"`noise` has {level.size} levels but the data has {count} "
+                        f"{name if measured else 'states'}. Give one level for all, or one each."
+                    )
 
     def sample_variance(self, xs: Float[Array, "samples n"]) -> Float[Array, "samples #n"]:
         """With one column if all states share it."""
-        variance = jnp.full_like(xs[:, :1], jnp.finfo(xs.dtype).tiny) + self.measurement**2
-        return variance if self.log_relative is None else variance + (self.relative * xs) ** 2
+        variance = (
+            jnp.full_like(xs[:, :1], jnp.finfo(xs.dtype).tiny ** 0.5) + _row(self.measurement) ** 2
+        )
+        return variance if self.log_relative is None else variance + (_row(self.relative) * xs) ** 2
+
+    def standardised(
+        self, measured: Float[Array, "samples n"], expected: Float[Array, "samples n"]
+    ) -> Float[Array, "samples n"]:
+        """The integral of one over the deviation, from the expected value to the measured one.
+
+        Where relative noise dominates, that is the log of their ratio over its level.
+        """
+        absolute = jnp.sqrt(self.sample_variance(jnp.zeros_like(expected)))
+        if self.log_relative is None:
+            return (measured - expected) / absolute
+        ratio = _row(self.relative) / absolute
+        return (jnp.arcsinh(ratio * measured) - jnp.arcsinh(ratio * expected)) / _row(self.relative)
 
     def rate_variance(self, steps: Float[Array, " rows"]) -> Float[Array, "rows #n"]:
         """What process noise adds to a label."""
-        return self.process**2 / steps[:, None]
+        return _row(self.process) ** 2 / steps[:, None]

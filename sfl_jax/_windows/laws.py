@@ -119,7 +119,7 @@ class StepLaw(eqx.Module):
         """Which steps have one before them."""
         return self.valid & jnp.roll(self.valid, 1)
 
-    def moment(self, power: ArrayLike) -> Float[Array, ""]:
+    def moment(self, power: Array | float) -> Float[Array, ""]:
         """`E[H^power]`, which is not `E[H]^power` on an irregular grid."""
         return _mean(self.steps**power, self.valid)
 

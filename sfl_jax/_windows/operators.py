@@ -25,7 +25,7 @@ WindowFunction = Callable[..., Float[Array, " n"]]
 def lift(flow: FlowMap) -> WindowFunction:
     """`J flow`: the flow across the anchor step, whatever the ratios."""
 
-    def lifted(x: ArrayLike, h: ArrayLike, ratios: ArrayLike = 1.0, u: Any = None) -> Array:
+    def lifted(x: ArrayLike, h: Array | float, ratios: ArrayLike = 1.0, u: Any = None) -> Array:
         return states_at(flow, x, jnp.atleast_1d(floating(h)), u)[0]
 
     return lifted
@@ -35,7 +35,7 @@ def aggregation(flow: FlowMap, stencil: AbstractStencil) -> WindowFunction:
     """`A flow`: what the window's states add to `J flow` to make the label `Σ alpha_j x_j`."""
 
     @precise
-    def aggregated(x: ArrayLike, h: ArrayLike, ratios: ArrayLike = 1.0, u: Any = None) -> Array:
+    def aggregated(x: ArrayLike, h: Array | float, ratios: ArrayLike = 1.0, u: Any = None) -> Array:
         positions = window_positions(stencil, ratios)
         states = states_at(flow, x, positions * h, u)
         return stencil(positions).alpha @ states - states[stencil.anchor + 1]
@@ -47,7 +47,7 @@ def forcing(field: Callable[..., Any], flow: FlowMap, stencil: AbstractStencil) 
     """`B field = h Σ beta_j field(flow(x, lag_j))`: a sum of Koopman lags, linear in `field`."""
 
     @precise
-    def forced(x: ArrayLike, h: ArrayLike, ratios: ArrayLike = 1.0, u: Any = None) -> Array:
+    def forced(x: ArrayLike, h: Array | float, ratios: ArrayLike = 1.0, u: Any = None) -> Array:
         positions = window_positions(stencil, ratios)
         states = states_at(flow, x, positions * h, u)
         inputs = states[:, :0] if u is None else jnp.tile(floating(u), (len(states), 1))

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._estimators.linear import expect
 from .._filters import AbstractFilter
+from .._regression.linear import expect
 from .dense import filter_values, require_between
 
 _GRID = 4096

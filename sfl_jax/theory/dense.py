@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._estimators.linear import Regression
 from .._filters import AbstractFilter
 from .._kernels import Points, as_matrix
 from .._models import Field
 from .._numerics.compiling import compiled
 from .._numerics.status import Status, raise_on_failure
 from .._numerics.trees import ArrayLike, is_traced
+from .._regression.linear import Regression
 from .._solvers import Exact, Noise
 from .._solvers.exact import ExactSystem
 from .._windows import Windows
@@ -159,7 +159,7 @@ def filter_values(filter: AbstractFilter, spectrum: np.ndarray, top: float) -> n
 
 @compiled
 def _filter_values(filter: AbstractFilter, spectrum: ArrayLike, top: ArrayLike) -> Array:
-    return filter(spectrum, top)
+    return filter(spectrum, jnp.asarray(top))
 
 
 def largest_eigenvalue(matrices: Matrices) -> float:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .._estimators.linear import solve
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
 from .._numerics.trees import ArrayLike
+from .._regression.linear import solve
 from .._solvers import Noise
 from .._windows import Windows
 from .._windows.laws import design_law, points_like

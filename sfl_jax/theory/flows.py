@@ -22,7 +22,7 @@ class _ExactFlow(eqx.Module):
     field: Callable[..., Any]
 
     @compiled
-    def __call__(self, x: ArrayLike, h: ArrayLike, u: Any = None) -> Float[Array, " n"]:
+    def __call__(self, x: ArrayLike, h: Array | float, u: Any = None) -> Float[Array, " n"]:
         x = jnp.atleast_1d(floating(x))
         inputs = x[:0] if u is None else jnp.atleast_1d(floating(u))
 

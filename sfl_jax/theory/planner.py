@@ -14,12 +14,12 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._data import Trajectories
-from .._estimators.linear import expect, solve
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
 from .._models import simulate
 from .._numerics.compiling import compiled
 from .._numerics.trees import ArrayLike, as_module, floating, replace, require_count
+from .._regression.linear import expect, solve
 from .._solvers import AbstractSolver, LowRank, Noise
 from .._stencils import AbstractStencil, AdamsMoulton, CentredAdams
 from .._windows import make_windows, residual

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._estimators.linear import expect
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Points, sections
 from .._models.field import with_channels
 from .._numerics.compiling import compiled
 from .._numerics.trees import ArrayLike, aligned, as_dtype, floating
+from .._regression.linear import expect
 from .._solvers import Expansion
 from .dense import require_between
 

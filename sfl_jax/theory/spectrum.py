@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._estimators.linear import Regression
 from .._kernels import AbstractKernel
 from .._numerics.trees import ArrayLike
+from .._regression.linear import Regression
 from .._solvers import Noise
 from .._windows import Windows
 from .._windows.laws import design_law

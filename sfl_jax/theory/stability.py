@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._estimators.linear import expect
 from .._numerics.compiling import compiled
 from .._numerics.trees import ArrayLike, floating
+from .._regression.linear import expect
 from .._stencils import AbstractStencil
 from .._windows.operators import window_positions
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from .._data import Trajectories
-from .._estimators.flow_rows import flow_rows
-from .._estimators.linear import solve
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel
 from .._numerics.trees import replace
+from .._regression.flow_rows import flow_rows
+from .._regression.linear import solve
 from .._windows import Windows
 from .._windows.observability import observability
 from .bound import LINEAR_ONLY, SMOOTH, Bound, log_odds, omitted, require_size

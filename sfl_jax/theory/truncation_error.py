@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._estimators.linear import expect
 from .._kernels import Points
 from .._numerics.compiling import compiled
 from .._numerics.status import raise_on_failure
 from .._numerics.trees import as_module
+from .._regression.linear import expect
 from .._stencils import BDF, AdamsBashforth, AdamsMoulton, CentredAdams
 from .._windows import Windows, residual
 from .._windows.operators import node_lags

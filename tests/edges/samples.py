@@ -15,7 +15,7 @@ import numpy as np
 
 import sfl_jax as sfl
 from sfl_jax import Flow, Penalty, PortHamiltonian, save, solve_flow
-from sfl_jax._edges.storage import schema
+from sfl_jax._io.storage import schema
 from sfl_jax._solvers import AbstractPosterior
 from sfl_jax._solvers.penalty import PenaltyExpansion
 

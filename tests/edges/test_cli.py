@@ -14,8 +14,8 @@ import pytest
 from typer.testing import CliRunner
 
 from sfl_jax import load, read_table, save
-from sfl_jax._edges.cli import app
-from sfl_jax._edges.cli.demo import measurements
+from sfl_jax._cli import app
+from sfl_jax._cli.demo import measurements
 from sfl_jax._numerics.trees import replace
 from tests.edges.samples import FOLDER, spirals
 
@@ -109,7 +109,7 @@ def test_the_demo_finds_the_equations():
 
 def test_simulate_matches_the_library():
     table = simulated("driven.sfl --start 2.5,-0.1 --until 2 --samples 32 --input 0.5")
-    rollout = load("driven.sfl").simulate([2.5, -0.1], table["t"], np.full(32, 0.5))
+    rollout = load("driven.sfl").simulate([2.5, -0.1], table["t"].values, np.full(32, 0.5))
     assert list(table) == ["t", "q", "v"] and table["t"].iloc[-1] == 2
     np.testing.assert_allclose(table[["q", "v"]], rollout.xs, atol=1e-7)
 
@@ -118,7 +118,7 @@ def test_simulate_takes_inputs_from_a_plan():
     plan = pd.DataFrame({"t": np.arange(32) / 10 + 5, "u0": np.arange(32) > 9})
     plan.astype(float).to_csv("plan.csv", index=False)
     table = simulated("driven.sfl --start 2.5,0 --table plan.csv")
-    rollout = load("driven.sfl").simulate([2.5, 0], plan["t"], plan["u0"])
+    rollout = load("driven.sfl").simulate([2.5, 0], plan["t"].values, plan["u0"])
     np.testing.assert_allclose(table, np.column_stack([plan["t"], rollout.xs]), atol=1e-7)
 
 

@@ -46,7 +46,7 @@ def test_rollouts_show_inputs_and_runs_of_any_length():
 def test_the_title_tells_of_divergence():
     model = saved("fitted")
     unstable = replace(model.baseline, matrix=model.baseline.matrix + 1e3 * np.eye(2))
-    with patch("sfl_jax._edges.replay.smooth", return_value=spirals()):
+    with patch("sfl_jax._engine.replay.best_path", return_value=spirals()):
         axes = plot.rollouts(replace(model, baseline=unstable), spirals(1, samples=32)).axes[0]
     assert re.fullmatch(r"run 0, stopped at [\d.]+, draws diverge at [\d.]+", axes.get_title())
     assert 0 < axes.get_ylim()[0] < axes.get_ylim()[1] < 5
@@ -82,7 +82,7 @@ def test_the_spectrum_and_its_filter():
     np.testing.assert_allclose(kept, values / (values + 1 / 30))  # 30 windows.
 
 
-def test_misuse_is_named():
+def test_misuse_is_named(unchecked):
     model, data = saved("exact"), spirals()
     with pytest.raises(TypeError, match="`model` must be"):
         plot.residuals(data, model)

@@ -12,7 +12,7 @@ import pytest
 
 import sfl_jax as sfl
 from sfl_jax import load, save
-from sfl_jax._edges.storage import container, schema
+from sfl_jax._io.storage import container, schema
 from sfl_jax._numerics.trees import as_dtype, replace
 from tests.edges import samples
 from tests.edges.samples import FOLDER, POINTS, predict, users_parts
@@ -185,7 +185,7 @@ def test_saving_follows_a_link_and_keeps_permissions(path):
     assert load(path).state_names == ("q", "v")
 
 
-def test_misuse_of_save_is_named(path):
+def test_misuse_of_save_is_named(path, unchecked):
     model = load(sample("exact"))
     with pytest.raises(TypeError, match=r"save\(path, model\)"):
         save(model, path)

@@ -138,6 +138,6 @@ def test_bad_data_under_jit_gives_a_status():
         ),
     ],
 )
-def test_misuse_names_its_cause(flow, misuse, message):
+def test_misuse_names_its_cause(flow, misuse, message, unchecked):
     with pytest.raises((ValueError, TypeError), match=message):
         misuse(flow)

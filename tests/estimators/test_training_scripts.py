@@ -24,7 +24,7 @@ def test_a_failed_member_leaves_the_shared_gradient_alone():
     def loss(shared, xs):
         lengthscale, scale, pull, x = shared
         windows, kernel = windows_of(scale * jnp.nan_to_num(xs) + 0 * xs), sfl.RBF(lengthscale)
-        options = {"noise": sfl.Noise(0.02, 0.01), "known": lambda x: -pull * x}
+        options = {"noise": sfl.Noise(0.02, 0.01), "known": lambda x: -pull * jnp.sqrt(9 + x)}
         field = sfl.solve(windows, kernel, **options)
         total = field(x).sum() + sfl.neg_log_evidence(windows, kernel, **options)
         return jnp.where(field.ok, total + jnp.sum(sfl.residual(windows, field) ** 2), 0)
@@ -32,8 +32,8 @@ def test_a_failed_member_leaves_the_shared_gradient_alone():
     gradient = jax.jit(jax.grad(lambda *a: jax.vmap(loss, (None, 0))(*a).sum()))
     shared = 1.5, 1.0, 0.1, X
     twice = gradient(shared, np.stack([XS, XS]))
-    # Without any sample, and with samples so large that the factorisation fails.
-    for broken in (XS * np.nan, XS * 1e200):
+    # Without any sample, and with samples at which `known` is NaN.
+    for broken in (XS * np.nan, XS - 100):
         for got, both in zip(gradient(shared, np.stack([XS, broken])), twice, strict=True):
             np.testing.assert_allclose(got, both / 2, rtol=1e-9)
             assert np.all(got != 0)

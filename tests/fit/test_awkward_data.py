@@ -150,3 +150,42 @@ def test_dates_and_states_of_very_different_sizes():
     np.testing.assert_allclose(
         np.asarray(model.simulate(clean[0] * units, stamps[0]).xs) / units, clean, atol=0.05
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_relative_noise_over_four_decades(seed):
+    def outbreak(x):
+        infections, recoveries = 5e-7 * x[0] * x[1], 0.15 * x[1]
+        return [-infections, infections - recoveries, recoveries]
+
+    ts = np.linspace(0, 100, 101)
+    xs, new = (truth.flow(outbreak, [s, 100, 1e6 - 100 - s], ts) for s in (1e6 - 100, 7e5))
+    model = sfl.fit(sfl.Trajectories(ts, xs * noisy(np.ones_like(xs), 0.02, 10 + seed)))
+    np.testing.assert_allclose(model.report.relative_noise, 0.02, rtol=0.3)
+    misses = np.asarray(model.simulate(new[0], ts).xs) - new
+    assert np.all(np.sqrt(np.mean(misses**2, axis=0)) < 0.1 * new.std(axis=0))
+
+
+def test_a_species_that_a_run_lacks_does_not_spoil_the_noise_levels():
+    def competition(x):
+        return x * (np.array([0.8, 0.7]) - np.array([[4, 3], [2, 4]]) @ x / 1000)
+
+    ts = np.arange(18.0)
+    xs = np.stack([truth.flow(competition, start, ts) for start in ([5, 0], [0, 5], [5, 5])])
+    model = sfl.fit(sfl.Trajectories(ts, xs * noisy(np.ones_like(xs), 0.1)), positive=True)
+    np.testing.assert_allclose(model.report.relative_noise, 0.1, rtol=0.4)
+    assert min(model.report.measurement_noise) > 0.01
+    assert truth.relative_error(model.simulate(xs[2, 0], ts).xs, xs[2]) < 0.1
+    assert "kernel" not in model.equations()
+
+
+def test_a_dose_that_is_known_only_at_the_start_predicts_the_response():
+    def absorption(x):
+        return [-1.5 * x[0], 3 * x[0] - 0.2 * x[1]]
+
+    ts = np.array([0, 0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12])
+    *xs, new = (truth.flow(absorption, [dose, 0], ts) for dose in (3, 3.5, 4, 5, 5.5, 6, 4.5))
+    seen = noisy(np.array(xs), 0.3)
+    seen[:, 0, 0], seen[:, 1:, 0] = np.array(xs)[:, 0, 0], np.nan
+    model = sfl.fit(sfl.Trajectories(ts, seen))
+    assert truth.relative_error(model.simulate(new[0], ts).xs[:, 1], new[:, 1]) < 0.1

@@ -1,5 +1,6 @@
 """What `fit` recovers, and what its result can do."""
 
+import importlib
 import logging
 from functools import cache
 
@@ -7,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.signal import lfilter
 
@@ -41,6 +43,11 @@ def test_recovers_a_polynomial_equation_and_the_noise():
     assert model.report.choice == "sparse" and "Chose the sparse model" in str(model.report)
     assert repr(model).startswith("Field of x0, x1: sparse model, rollout error 0.0")
     np.testing.assert_allclose(model.report.measurement_noise, 0.02, rtol=0.2)
+
+
+def test_an_equation_takes_little_room_in_a_file(tmp_path):
+    sfl.save(tmp_path / "model.sfl", fitted(truth.van_der_pol))
+    assert (tmp_path / "model.sfl").stat().st_size < 30_000
 
 
 def test_printed_equations_are_the_model():
@@ -123,6 +130,9 @@ def test_spikes_at_most_double_the_error(size):
     model = sfl.fit(sfl.Trajectories(ts, spiked))
     assert model.report.outliers == 3
     assert error(model) < 2 * error(fitted())
+    data = sfl.Trajectories(ts, spiked)
+    assert error(sfl.refine(data, model)) < 1.2 * error(model)
+    assert np.abs(sfl.smooth(model, data).xs - truth.runs(**SHAPE)[1]).max() < 0.03
 
 
 def test_relative_noise_is_learned():
@@ -249,7 +259,7 @@ def test_bad_arguments_are_named(options, cause):
         sfl.fit(sfl.Trajectories(*truth.runs(**SHAPE)), **options)
 
 
-def test_too_little_data_and_tracing_are_refused():
+def test_too_little_data_and_tracing_are_refused(unchecked):
     with pytest.raises(ValueError, match="Too few samples"):
         sfl.fit(sfl.Trajectories([0, 1, 2], [1, 2, 3]))
     with pytest.raises(ValueError, match="x1 is measured 0 times"):
@@ -265,3 +275,34 @@ def test_damping_is_not_hidden_by_process_noise():
     xs = lfilter([1], [1, -np.exp(-step)], kicks)
     model = sfl.fit(sfl.Trajectories(step * np.arange(2000), xs), kernel=sfl.Polynomial(1))
     assert (model(1.0) - model(0.0))[0] == pytest.approx(-1, abs=0.3)
+
+
+def test_a_model_that_finishing_broke_is_not_returned(monkeypatch):
+    entry = importlib.import_module("sfl_jax._fit.fit")
+    finished_model, broken = entry.finished_model, {"sparse"}
+
+    def finish(choice, *rest):
+        model = finished_model(choice, *rest)
+        factor = 1e60 if choice.name in broken else 1  # Finite, but not in float32.
+        return eqx.tree_at(
+            lambda m: m.expansion.coefficients, model, replace_fn=lambda c: c * factor
+        )
+
+    monkeypatch.setattr(entry, "finished_model", finish)
+    data = sfl.Trajectories(*truth.runs(noise=0.02, **SHAPE))
+    model = sfl.fit(data)
+    assert model.report.choice == "smooth" and error(model) < 0.1
+    assert model.report.rollout_error < 0.05
+    broken |= {"smooth", "first pass"}
+    with jax.enable_x64(False), pytest.raises(RuntimeError, match=r"No model .* is finite"):
+        sfl.fit(data)
+
+
+def test_a_noisy_culture_gives_a_model_that_its_report_describes(shared_data):
+    table = pd.read_csv(shared_data / "lab" / "chemostat.csv")
+    data = sfl.read_table(table[table.split == "train"])
+    with jax.enable_x64(False):
+        model = sfl.fit(data, positive=True)
+        rollout = model.simulate(data.xs[0, 1], data.ts[0, 1:])
+    misses = (np.asarray(rollout.xs) - data.xs[0, 1:]) / np.nanstd(data.xs[0], axis=0)
+    assert rollout.ok and np.sqrt(np.nanmean(misses**2)) < 2 * model.report.rollout_error < 3

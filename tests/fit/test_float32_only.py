@@ -44,15 +44,14 @@ def test_its_step_lowers_for_a_tpu_at_full_precision(monkeypatch):
     class Seen(Exception):
         pass
 
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise Seen(*arguments)
 
-    step = candidate.scored_step
-    monkeypatch.setattr(candidate, "scored_step", interrupt)
+    step = candidate.step
+    monkeypatch.setattr(candidate, "step", interrupt)
     with pytest.raises(Seen) as seen:
         sfl.fit(sfl.Trajectories(*truth.runs(noise=0.02, **SHAPE)))
-    *arrays, part, sweeps = seen.value.args
-    traced = jax.jit(lambda *arrays: step(*arrays, part, sweeps)).trace(*arrays)
+    traced = jax.jit(lambda *arrays: step(*arrays, averages=True)).trace(*seen.value.args)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert len(products) > 20 and all("HIGHEST" in product for product in products)

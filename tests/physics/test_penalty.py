@@ -131,6 +131,6 @@ def test_refine_keeps_the_penalty_of_its_start():
         (lambda: sfl.Penalty(lambda f, x: jnp.abs(f(x))), ValueError, "linear in `f`"),
     ],
 )
-def test_bad_penalties_are_refused(build, error, message):
+def test_bad_penalties_are_refused(build, error, message, unchecked):
     with pytest.raises(error, match=message):
         sfl.solve(pendulum_windows(), sfl.RBF(), sfl.Tikhonov(1e-6), penalty=build())

@@ -65,7 +65,7 @@ def test_centres_at_a_single_input_still_carry_the_gain():
         assert rms(field(FRESH, FRESH_INPUTS) - pendulum(FRESH, FRESH_INPUTS)) < 0.03
 
 
-def test_points_must_suit_the_field():
+def test_points_must_suit_the_field(unchecked):
     model = sfl.solve(pendulum_windows(), sfl.Polynomial(1), sfl.Landweber(5))
     with pytest.raises(ValueError, match="has 2 states and 0 inputs"):
         sfl.project(model, sfl.CurlFree(), points=FRESH, inputs=FRESH)

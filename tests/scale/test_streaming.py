@@ -110,7 +110,7 @@ def test_an_accelerators_batches_fit_in_its_memory(on_cpu, monkeypatch):
 
 
 def test_fit_refuses_the_exact_solver_before_it_tunes(monkeypatch):
-    monkeypatch.setattr("sfl_jax._fit.candidate.scored_step", None)
+    monkeypatch.setattr("sfl_jax._fit.candidate.scored", None)
     with pytest.raises(MemoryError, match="LowRank"):
         sfl.fit(spirals(1000, 100), solver=sfl.Exact())
 

@@ -232,6 +232,6 @@ def test_a_ridge_below_rounding_still_gives_a_field(dtype):
         (lambda w: sfl.Noise(0.0), ValueError, "must be positive"),
     ],
 )
-def test_bad_arguments_are_named(call, error, cause):
+def test_bad_arguments_are_named(call, error, cause, unchecked):
     with pytest.raises(error, match=cause):
         call(windows_of())

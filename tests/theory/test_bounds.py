@@ -121,7 +121,7 @@ def test_r_above_the_qualification_is_refused(windows):
             bound(rows, KERNEL, FILTER, r=1.5, radius=1.0)
 
 
-def test_no_bound_takes_a_model(windows):
+def test_no_bound_takes_a_model(windows, unchecked):
     model = eqx.filter_eval_shape(sfl.solve, windows, KERNEL, FILTER)
     for bound in (theory.flow_bound, theory.field_bound, theory.certificate):
         with pytest.raises(TypeError, match=r"does not cover `sfl\.fit`"):

@@ -16,7 +16,8 @@ def on_circle(ts):
 
 
 def waves(amplitudes, x):
-    return jnp.hstack([amplitudes * jnp.cos(MODES * x), amplitudes * jnp.sin(MODES * x)])
+    phases = MODES.astype(x.dtype) * x
+    return jnp.hstack([amplitudes * jnp.cos(phases), amplitudes * jnp.sin(phases)])
 
 
 def fourier(highest):

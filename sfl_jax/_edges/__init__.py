@@ -1,1 +1,0 @@
-"""Where the library meets files, terminals and plots. Heavy libraries load on first use."""

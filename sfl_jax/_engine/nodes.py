@@ -1,0 +1,110 @@
+"""Nodes for the engine, and a first guess of the states there, under any transformation."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._data import Trajectories
+from .._kernels import Points
+from .._models import runge_kutta_step
+from .._numerics.trees import replace, require_count
+from .._solvers import SEGMENT_ROWS
+from .._stencils import AbstractStencil
+from .._windows import Chain, flatten
+from .dynamics import Rates
+from .grid import Grid, States, fill_gaps, make_grid
+from .problem import Segment
+
+
+class Nodes(NamedTuple):
+    """Attributes:
+    grid: All the nodes in one piece.
+    order: The flat position in the data of each of the grid's samples.
+    """
+
+    grid: Grid
+    segments: Segment
+    order: Int[Array, " samples"]
+
+    @property
+    def guess(self) -> Float[Array, "segments nodes n"]:
+        return self.segments.grid.chain.xs
+
+    def at_samples(self, values: Array, data: Trajectories) -> Float[Array, "runs time n"]:
+        """Values at the nodes of each segment, laid out as the data is."""
+        values = values.reshape(-1, values.shape[-1])[self.grid.position]
+        values = jnp.zeros_like(values).at[self.order].set(values)
+        return jnp.where(data.present[..., None], values.reshape(*data.present.shape, -1), jnp.nan)
+
+
+def place_nodes(
+    data: Trajectories,
+    stencil: AbstractStencil,
+    budget: int,
+    field: Rates,
+    start: Float[Array, "*runs n"],
+    is_direct: bool = True,
+) -> Nodes:
+    """`budget` nodes for each sample, shared out by the lengths of the intervals.
+
+    Args:
+        field: It carries the guess across what was not measured.
+        start: The guess where nothing better is known.
+        is_direct: Whether the data's columns are the leading states.
+    """
+    require_count(budget, "nodes_per_sample")
+    present = data.present.ravel()
+    order = jnp.argsort(~present, stable=True).astype(int)
+    samples, states = flatten(data, order, present.sum()), start.shape[-1]
+    measured = samples.xs if is_direct else samples.xs[:, :0]
+    direct = jnp.pad(measured, ((0, 0), (0, states - measured.shape[1])), constant_values=jnp.nan)
+    starts = jnp.broadcast_to(start, (len(data), states))[order // data.present.shape[1]]
+    guess = _despiked(fill_gaps(replace(samples, xs=direct), starts), samples.linked)
+
+    least = min(stencil.nodes - 1, budget) if data.input_mode == "held" else 1
+    steps = lax.stop_gradient(jnp.where(samples.linked, samples.steps, 0))
+    spare = ((budget - least) * present.sum()).astype(steps.dtype)
+    parts = least + (steps / steps.sum() * spare * (1 - 1e-6)).astype(int)
+    parts = jnp.where(samples.linked, jnp.where(steps > 0, parts, 0), present[order].astype(int))
+    samples = replace(samples, xs=direct) if is_direct else samples
+    grid = make_grid(samples, guess, parts, budget * len(order), data.input_mode)
+
+    is_complete = jnp.all(jnp.isfinite(direct) | ~present[order, None])
+    known = (grid.counts > 0) if is_direct else jnp.zeros(grid.chain.xs.shape, bool)
+    path = lax.cond(is_complete, lambda: grid.chain.xs, lambda: _followed(grid.chain, known, field))
+    grid = replace(grid, chain=replace(grid.chain, xs=lax.stop_gradient(path)))
+    grids = grid.segments(min(len(grid.measured), SEGMENT_ROWS))
+    return Nodes(grid, lax.map(jax.checkpoint(lambda one: Segment.of(one, stencil)), grids), order)
+
+
+def _despiked(xs: States, linked: Array) -> States:
+    """The median of three neighbours. A spike in the guess would spoil the first Jacobians."""
+    before, after = jnp.roll(linked, 1)[:, None], linked[:, None]
+    earlier, later = jnp.roll(xs, 1, axis=0), jnp.roll(xs, -1, axis=0)
+    # At the ends of a run, Tukey's rule extrapolates from the next two.
+    has_two = (before & jnp.roll(before, 1, axis=0), after & jnp.roll(after, -1, axis=0))
+    beyond = 3 * earlier - 2 * jnp.roll(xs, 2, axis=0), 3 * later - 2 * jnp.roll(xs, -2, axis=0)
+    left = jnp.where(before, earlier, jnp.where(has_two[1], beyond[1], xs))
+    right = jnp.where(after, later, jnp.where(has_two[0], beyond[0], xs))
+    return jnp.clip(xs, jnp.minimum(left, right), jnp.maximum(left, right))
+
+
+def _followed(chain: Chain, known: Array, field: Rates) -> States:
+    """Follow the field from each measurement to the next: a better start than straight lines."""
+    chain = lax.stop_gradient(chain)
+    # A path that leaves this far behind has blown up.
+    limit = 1e3 * jnp.abs(chain.xs).max() + 1e3
+
+    def advance(predicted: Array, k: Array) -> tuple[Array, Any]:
+        follows = chain.linked[k - 1] & jnp.all(jnp.abs(predicted) < limit) & ~known[k]
+        x = jnp.where(follows, predicted, chain.xs[k])
+
+        def rate(_: Array, x: Array) -> Array:
+            return lax.stop_gradient(field(Points(x[None], chain.us[k, None]))[0])
+
+        return runge_kutta_step(rate, jnp.zeros_like(x[0]), x, chain.steps[k]), x
+
+    return lax.scan(advance, chain.xs[0], jnp.arange(len(chain.xs)))[1]

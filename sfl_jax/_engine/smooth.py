@@ -1,0 +1,212 @@
+"""The states under a given field, and the likelihood with the states integrated out."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._data import Trajectories
+from .._models import Field
+from .._numerics.compiling import compiled
+from .._numerics.device import has_float64
+from .._numerics.isolation import isolated
+from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
+from .._numerics.trees import (
+    ArrayLike,
+    as_dtype,
+    as_module,
+    floating,
+    is_staging,
+    is_traced,
+    replace,
+)
+from .._regression.linear import expect
+from .._solvers import Noise
+from .._stencils import CentredAdams
+from .dynamics import Dynamics, Given
+from .estimate import estimate
+from .nodes import Nodes, place_nodes
+from .problem import Problem, State
+from .refine import check_match
+from .separated import MOST_COUPLED_STATES
+from .step import step
+
+_MOST_STEPS = 100
+_LOOSEST_TIE = 1000.0
+
+
+class _Task(NamedTuple):
+    data: Trajectories
+    field: Any
+    noise: Noise | None
+    observe: Callable[..., Any] | None
+    start: Array | None
+    budget: int
+
+    @classmethod
+    def checked(
+        cls, data: Any, field: Any, noise: Any, observe: Any, start: Any, budget: int
+    ) -> "_Task":
+        expect(data, Trajectories, "data", "`sfl.Trajectories(ts, xs)`")
+        expect(field, Callable, "model", "a model from `sfl.fit`, or a function `f(x)`")
+        expect(noise, Noise | None, "noise", "`sfl.Noise(measurement=...)`")
+        expect(observe, Callable | None, "observe", "a function `h(x)` or `h(x, u)`")
+        if isinstance(field, Field):
+            check_match(field, data, observe is None)
+        elif noise is None:
+            raise ValueError("A function has no noise of its own. Pass `noise=sfl.Noise(...)`.")
+        elif observe is not None and start is None:
+            raise ValueError(
+                "With `observe`, pass `start`: a guess of the first state of each run."
+            )
+        if start is not None:
+            start = jnp.atleast_1d(floating(start))
+            least = data.xs.shape[-1] if observe is None else 1
+            states = len(field.state_names) if isinstance(field, Field) else start.shape[-1]
+            if start.shape not in ((states,), (len(data), states)) or states < least:
+                raise ValueError(
+                    f"`start` must hold every state, once or for each of the {len(data)} runs; got "
+                    f"shape {start.shape}."
+                )
+        return cls(data, as_module(field), noise, as_module(observe), start, budget)
+
+
+def smooth(
+    model: Field | Callable[..., Any],
+    data: Trajectories,
+    *,
+    noise: Noise | None = None,
+    observe: Callable[..., Any] | None = None,
+    start: ArrayLike | None = None,
+    nodes_per_sample: int | None = None,
+) -> Trajectories:
+    """The most probable path through `data` under a model: every state at every time.
+
+    It removes noise and outliers, fills missing entries, and supplies the velocities and hidden
+    states that a rollout needs at its start. A failure raises, or sets `status` under `jit`.
+
+    Args:
+        model: From `fit` or `solve`; or any function or module `f(x)`, or `f(x, u)` with inputs.
+        data: The measurements. Columns left out at the end count as unmeasured.
+        noise: By default the model's own or, if it has none, 1% of each state's size.
+        observe: What the columns measure, `h(x)` or `h(x, u)`, if they are not the states.
+        start: A guess of the first state, or of each run's. A function needs it if some states
+            are not columns of the data. The result does not depend on it, if it is near enough.
+        nodes_per_sample: As in `refine`; 4 by default.
+    """
+    smoothed = smoothed_if_possible(model, data, noise, observe, start, nodes_per_sample)
+    raise_on_failure(smoothed.status)
+    return smoothed
+
+
+def smoothed_if_possible(
+    model: Any,
+    data: Trajectories,
+    noise: Noise | None = None,
+    observe: Any = None,
+    start: Any = None,
+    budget: int | None = None,
+) -> Trajectories:
+    """Where the search did not converge, this has that status and the best path that it found."""
+    task = _Task.checked(data, model, noise, observe, start, 4 if budget is None else budget)
+    # A model's weights may cancel. A user's function may hold tracers, and has its own precision.
+    wide = isinstance(model, Field) and not (is_traced(task) or is_staging()) and has_float64()
+    with jax.enable_x64(wide or jax.dtypes.canonicalize_dtype(float) == np.float64):
+        xs, status = _smooth(task._replace(data=as_dtype(data, np.float64)) if wide else task)
+        xs = np.asarray(xs, data.xs.dtype) if wide else xs
+    own = data.state_names if observe is None else ()
+    names = (*own, *(f"x{k}" for k in range(len(own), xs.shape[-1])))
+    names = model.state_names if isinstance(model, Field) else names
+    return replace(data, xs=xs, status=status, state_names=names)
+
+
+def neg_log_likelihood(
+    data: Trajectories,
+    field: Field | Callable[..., Any],
+    noise: Noise,
+    *,
+    observe: Callable[..., Any] | None = None,
+    start: ArrayLike | None = None,
+    nodes_per_sample: int = 2,
+) -> Float[Array, ""]:
+    """The negative log density of the measurements under a field, in nats: a loss for any model.
+
+    The states are integrated out by Laplace's method, with a flat prior on each run's start.
+    Gradients reach the field, `observe`, the noise and the data. A failure raises, or under `jit`
+    gives infinity and a gradient of zero. The other arguments are those of `smooth`.
+
+    Args:
+        field: Any function or module `f(x)`, or `f(x, u)` with inputs.
+        noise: Process noise lets a field that is still wrong follow the data.
+    """
+    expect(noise, Noise, "noise", "`sfl.Noise(measurement=...)`")
+    task = _Task.checked(data, field, noise, observe, start, nodes_per_sample)
+    value, status = _neg_log_likelihood(task)
+    raise_on_failure(status)
+    return value
+
+
+def _estimated(task: _Task) -> tuple[Problem, Nodes, State, Array]:
+    data, field, noise, observe, start, budget = task
+    field = field.widened() if isinstance(field, Field) else field
+    field, noise, observe, start = as_dtype((field, noise, observe, start), data.xs.dtype)
+    statuses = [data.status]
+    if isinstance(field, Field):
+        given, typical = Given.of(field), field.expansion.centres.x.mean(axis=0)
+        noise = noise or field.noise or Noise(field.scale / 100)
+        statuses.append(field.status)
+    else:
+        given, typical = Given(field), jnp.nan_to_num(jnp.nanmean(data.xs, axis=(0, 1)))
+    assert noise is not None
+    stencil = CentredAdams(4 if data.input_mode == "held" else 6)
+    start = lax.stop_gradient(typical if start is None else start)
+    nodes = place_nodes(data, stencil, budget, given, start, observe is None)
+    scale = field.scale if isinstance(field, Field) else _spread(nodes)
+    noise.check_states(len(scale), None if observe is None else data.xs.shape[-1])
+    is_many = len(scale) > MOST_COUPLED_STATES
+    if is_many and observe is not None:
+        raise ValueError(f"`observe` takes up to {MOST_COUPLED_STATES} states, got {len(scale)}.")
+    problem = Problem(
+        Dynamics(given),
+        noise,
+        scale,
+        observe,
+        units=scale if is_many else None,
+        loosest_tie=_LOOSEST_TIE,
+    )
+    state, converged = estimate(problem, nodes.segments, nodes.guess, None, _MOST_STEPS)
+    statuses += [
+        failure_unless(nodes.segments.windows.valid.any() & data.mask.any(), Status.NO_WINDOWS),
+        failure_unless(converged, Status.STATES_NOT_CONVERGED),
+    ]
+    return problem, nodes, state, first_failure(*statuses)
+
+
+def _spread(nodes: Nodes) -> Float[Array, " n"]:
+    """Of the guess; for a state that is constant there, its size."""
+    xs, active = nodes.grid.chain.xs, nodes.grid.active[:, None]
+    size = jnp.sqrt(jnp.mean(xs**2, axis=0, where=active))
+    spread = jnp.maximum(jnp.std(xs, axis=0, where=active), size / 100)
+    return jnp.where(spread > 0, spread, 1)
+
+
+@compiled
+@isolated
+def _smooth(task: _Task) -> tuple[Array, Array]:
+    _, nodes, state, status = _estimated(task)
+    return nodes.at_samples(state.states, task.data), status
+
+
+@compiled
+@isolated
+def _neg_log_likelihood(task: _Task) -> tuple[Array, Array]:
+    problem, nodes, state, status = _estimated(task)
+    if not problem.coupled:
+        raise ValueError(f"`neg_log_likelihood` takes up to {MOST_COUPLED_STATES} states.")
+    value = step(problem, nodes.segments, state, search=False).neg_log_evidence
+    status = first_failure(status, failure_unless(jnp.isfinite(value), Status.STATES_NOT_CONVERGED))
+    return jnp.where(status == 0, value, jnp.inf), status

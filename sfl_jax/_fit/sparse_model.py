@@ -1,0 +1,78 @@
+"""The candidate made of a few symbolic terms."""
+
+import numpy as np
+
+from .._numerics.trees import replace
+from .candidate import Candidate
+from .selection import Selected, select
+from .shape_fitting import with_final_shapes, with_fitted_shapes
+from .tuning import Space, noise_from_shares, noise_shares
+
+# The search pretends that the noise is at least this share of the spread, round by round. On
+# cleaner data, any shape with slightly wrong parameters would lose to a crowd of monomials.
+_SEARCH_NOISE = (1e-2, 1e-3, 1e-4, 1e-4)
+# Terms that leave less noise than this are the whole equation.
+_EXACT = 1e-6
+
+
+def sparse_candidate(smooth: Candidate, earlier: Candidate | None = None) -> Candidate:
+    """Alternately select terms, and refine the states and noise under them.
+
+    `earlier` is a sparse model from a rougher start, which this one must beat.
+    """
+    prior = smooth.prior
+    # Plain terms first: they are robust to a poor start, and often all that is needed.
+    selected = select(smooth, None, _SEARCH_NOISE[0], shapes=False)
+    assert selected is not None
+    best = plain = _tried(smooth, selected)
+    for level in _SEARCH_NOISE:
+        about = best if best.score < (smooth.score if prior.units is None else np.inf) else smooth
+        done = best is plain and best.noise_share < _EXACT
+        selected = select(about, prior.inner(best.hyper.kernel), level, shapes=not done)
+        trial = best if selected is None else _tried(about, selected)
+        if trial.score < best.score:
+            best = trial
+        elif about.noise_share > level / 3 or best.noise_share < _EXACT:
+            break  # A lower level would find nothing new.
+    if earlier is None or not np.isfinite(earlier.score):
+        return best
+    moved = replace(earlier, layout=smooth.layout, states=smooth.states)
+    return min(best, refined(moved), key=lambda candidate: candidate.score)
+
+
+def with_finer_nodes(sparse: Candidate, most_nodes: int | None) -> Candidate:
+    """On nodes placed for this model, if its noise is so low that truncation may count."""
+    if (finer := sparse.regridded(most_nodes)) is sparse:
+        return sparse
+    finer = refined(finer)
+    return finer if np.isfinite(finer.score) else sparse
+
+
+def _tried(about: Candidate, selected: Selected) -> Candidate:
+    recording, tunes_noise = about.layout.recording, about.space.noise_offset is not None
+    trial = about.with_hyper(kernel=about.prior.with_inner(selected.terms))
+    if tunes_noise and about.noise_share < _SEARCH_NOISE[-1]:
+        # Start where wrong terms would leave the noise: it falls quickly if they are right.
+        shares = noise_shares(about.hyper.noise, recording)
+        shares[:2] = np.maximum(shares[:2], _SEARCH_NOISE[-1] / 10)
+        trial = trial.with_hyper(noise=noise_from_shares(shares, recording))
+    space = Space.around(trial.hyper, recording, tunes_noise)
+    cost = space.penalty(space.start, kernel_on=False)[0]
+    trial = replace(trial, space=space, cost=cost, terms_cost=selected.cost / 2)
+    return refined(trial.restarted(about.point))
+
+
+def refined(trial: Candidate, kernel: bool = False, rounds: int = 2) -> Candidate:
+    """The states, noise and parameters of shapes that suit its terms, and if asked the kernel."""
+
+    def settle(one: Candidate) -> Candidate:
+        return with_fitted_shapes(one.settled(10), 6)
+
+    trial = settle(trial)
+    for _ in range(rounds):
+        if not np.isfinite(trial.score):
+            break
+        before, trial = trial, trial.improved(settle, 10, kernel)
+        if before.score - trial.score < 15 * trial.negligible:
+            break
+    return with_final_shapes(trial)
