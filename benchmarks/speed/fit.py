@@ -18,6 +18,7 @@ from ..accuracy.peers import neural_ode
 from .common import header, in_fresh_process, row, seconds, verdict
 
 SEED = 20  # Not a draw that the defaults have seen.
+NOISE_PERCENTS = field_suite.NOISE_PERCENTS["field"]
 SYSTEMS = json.loads(Path(field_suite.__file__).with_name("field_suite.json").read_text())
 
 
@@ -37,7 +38,7 @@ def compilations_on_longer_data(system):
 def ours(system):
     first = fit_seconds(system, 1)
     fit_seconds(system, 0)  # Clean data may call for more nodes, and so for other programs.
-    warm = [fit_seconds(system, noise) for noise in field_suite.NOISE_PERCENTS]
+    warm = [fit_seconds(system, noise) for noise in NOISE_PERCENTS]
     return first, warm, compilations_on_longer_data(system)
 
 
@@ -47,7 +48,7 @@ def peer(system):
 
 
 def run(shrink):
-    levels = (f"Warm at {noise}%, s" for noise in field_suite.NOISE_PERCENTS)
+    levels = (f"Warm at {noise}%, s" for noise in NOISE_PERCENTS)
     header(
         "System", "First call, s", "Neural ODE", *levels, "Neural ODE", "Compilations, 10% longer"
     )
