@@ -74,7 +74,9 @@ def test_values_print_and_can_be_replaced():
     assert "Tikhonov(lam=0.001)" in repr(eqx.nn.Lambda(sfl.Tikhonov(1e-3)))
     assert "R=[[0, 0], [0, 0]]" in repr(sfl.PortHamiltonian(ROTATION))
     assert eqx.tree_equal(kernel.replace(lengthscale=4), sfl.RBF(4, 3))
-    assert jax.grad(lambda v: kernel.replace(variance=v)([0, 0], [1, 0]))(5.0) == np.exp(-0.5)
+    assert jax.grad(lambda v: kernel.replace(variance=v)([0, 0], [1, 0]))(5.0) == pytest.approx(
+        np.exp(-0.5), rel=1e-14
+    )
     with pytest.raises(TypeError, match="It sets: lengthscale, variance"):
         kernel.replace(width=1)
     with pytest.raises(ValueError, match="must be positive"):

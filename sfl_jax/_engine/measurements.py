@@ -1,8 +1,4 @@
-"""The cost of the measurements, and its quadratic model about an estimate of the states.
-
-A miss of `r` deviations costs `r² / 2` up to `_CORE`, and grows like Student's t beyond. Giving
-the measurement an outlier weight turns that into a parabola which touches it from above.
-"""
+"""The cost of the measurements, and its quadratic model about an estimate of the states."""
 
 from typing import Any, NamedTuple
 
@@ -12,14 +8,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._kernels import Points
+from .._numerics import heavy_tails
 from .grid import Grid, States
 from .problem import Point, Problem
 
 Measured = Float[Array, "nodes measured"]
 
-_CORE = 4.0
-# The density falls with this power of the miss, as Student's t with four degrees of freedom does.
-_TAIL = 5.0
 _LEAST_OUTLIER = 0.01
 # If the states are too many to couple, an unmeasured entry has this many times a measurement's
 # variance. Any looser, and each state's own equations would precondition the whole poorly.
@@ -46,8 +40,7 @@ def _misses(problem: Problem, grid: Grid, expected: Measured) -> Measured:
 
 
 def outlier_weights(problem: Problem, grid: Grid, states: States) -> Measured:
-    squares = _misses(problem, grid, predicted(problem, grid, states)) ** 2
-    return 1 / (1 + jnp.maximum(squares - _CORE**2, 0) / _TAIL)
+    return heavy_tails.weights(_misses(problem, grid, predicted(problem, grid, states)) ** 2)
 
 
 def outliers(problem: Problem, grid: Grid, states: States) -> Bool[Array, "nodes n"]:
@@ -80,7 +73,7 @@ class Measurements(NamedTuple):
         nominal = single / jnp.maximum(grid.counts, 1)
         variance, misses = nominal / point.outlier_weights, _misses(problem, grid, expected)
         misses = misses * jnp.sqrt(nominal)
-        constant = _outlier_costs(point.outlier_weights) + _repeat_costs(grid, at_data)
+        constant = heavy_tails.excess(point.outlier_weights) + _repeat_costs(grid, at_data)
         constant = jnp.sum(constant + jnp.log(at_data / single) / 2, where=seen & active)
         if problem.observe is None:
             loose = _loose_variance(problem, grid, nominal / problem.scale[None] ** 2)
@@ -111,11 +104,6 @@ class Measurements(NamedTuple):
         misses = _misses(problem, grid, predicted(problem, grid, states))
         ties = self.ties * (states - point.states) ** 2
         return (jnp.sum(point.outlier_weights * misses**2) + jnp.sum(ties)) / 2
-
-
-def _outlier_costs(weights: Measured) -> Measured:
-    """The heavy-tailed cost, less that of a Gaussian with the variance that a weight implies."""
-    return (1 - weights) * (_CORE**2 - _TAIL) / 2 - (_TAIL - 1) / 2 * jnp.log(weights)
 
 
 def _repeat_costs(grid: Grid, variance: Measured) -> Measured:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from .._data import Trajectories
 from .._kernels import Points
-from .._models import runge_kutta_step
+from .._numerics.one_step import runge_kutta_step
 from .._numerics.trees import replace, require_count
 from .._solvers import SEGMENT_ROWS
 from .._stencils import AbstractStencil

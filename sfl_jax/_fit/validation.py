@@ -11,9 +11,10 @@ from jaxtyping import Array
 from .._engine.dynamics import Given
 from .._engine.grid import Grid
 from .._kernels import Points
-from .._models import Field, Positivity, runge_kutta_step
+from .._models import Field, Positivity
 from .._numerics.compiling import cold_program, compiled
 from .._numerics.lagrange import interpolate
+from .._numerics.one_step import runge_kutta_step
 from .._numerics.trees import replace
 from .._windows import run_bounds
 from .candidate import Candidate

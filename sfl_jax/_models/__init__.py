@@ -4,7 +4,6 @@ from .constraints import Baseline, Positivity
 from .field import Field, Recipe
 from .report import CANDIDATES, Report
 from .rollout import Rollout, simulate
-from .steps import runge_kutta_step
 
 __all__ = [
     "CANDIDATES",
@@ -14,6 +13,5 @@ __all__ = [
     "Recipe",
     "Report",
     "Rollout",
-    "runge_kutta_step",
     "simulate",
 ]

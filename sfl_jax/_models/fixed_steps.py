@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._numerics.guard import guarded
+from .._numerics.one_step import runge_kutta_step
 from .signals import DrivenField
-from .steps import runge_kutta_step
 from .stops import Stop
 
 

@@ -1,6 +1,5 @@
 """Single steps of `dx/dt = rate(t, x)`. Stages run in a loop, so that `rate` is compiled once."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffrax
@@ -12,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._numerics.guard import uses
+from .._numerics.one_step import Rate, combination
 
-Rate = Callable[[Array, Array], Array]
 Scalar = Float[Array, ""]
 Vector = Float[Array, " n"]
 Matrix = Float[Array, "n n"]
@@ -40,23 +39,6 @@ class Step(NamedTuple):
     radius: Array
 
 
-def runge_kutta_step(rate: Callable[[Array, Array], Array], t: Array, x: Array, h: Array) -> Array:
-    """The classical fourth-order step."""
-
-    def stage(slope: Array, share: Array) -> tuple[Array, Array]:
-        slope = rate(t + share * h, x + share * h * slope)
-        return slope, slope
-
-    _, (k1, k2, k3, k4) = lax.scan(stage, jnp.zeros_like(x), jnp.array([0, 0.5, 0.5, 1], x.dtype))
-    return x + h * (k1 + 2 * (k2 + k3) + k4) / 6
-
-
-def _combination(weights: Any, rows: Array) -> Array:
-    """`weights @ rows` for a few rows, in a form that XLA fuses with its neighbours."""
-    terms = jnp.unstack(jnp.asarray(weights, rows.dtype)[:, None] * rows)
-    return sum(terms[1:], terms[0])
-
-
 def tsit5_step(
     rate: Rate, t: Scalar, x: Vector, h: Scalar, slope: Vector | None, tolerance: Vector
 ) -> Step:
@@ -67,7 +49,7 @@ def tsit5_step(
 
     def stage(slopes: Array, row: Any) -> tuple[Array, None]:
         weights, share, is_this = row
-        new = rate(t + share * h, x + h * _combination(weights, slopes))
+        new = rate(t + share * h, x + h * combination(weights, slopes))
         return jnp.where(is_this[:, None], new[None], slopes), None
 
     rows = (a.astype(x.dtype), c.astype(x.dtype), stages[:, None] == stages)
@@ -76,12 +58,12 @@ def tsit5_step(
         slopes, rows = slopes.at[0].set(slope), tuple(row[1:] for row in rows)
     slopes, _ = lax.scan(stage, slopes, rows)
     # The last two stages share a time, so they give a difference quotient in the state alone.
-    rise, run = slopes[-1] - slopes[-2], h * _combination(a[-1] - a[-2], slopes)
+    rise, run = slopes[-1] - slopes[-2], h * combination(a[-1] - a[-2], slopes)
     rounding = 4 * float(jnp.finfo(x.dtype).eps) * (jnp.abs(x) + jnp.abs(h * slopes[0]))
     rise, run, rounding = (jnp.max(jnp.abs(z) / tolerance) for z in (rise, run, rounding))
     radius = jnp.where(run > rounding, rise / run, jnp.nan)
-    error = h * _combination(tableau.b_error, slopes)
-    return Step(x + h * _combination(a[-1], slopes), slopes, error, radius)
+    error = h * combination(tableau.b_error, slopes)
+    return Step(x + h * combination(a[-1], slopes), slopes, error, radius)
 
 
 def tsit5_interpolate(x: Vector, h: Scalar, slopes: Array, fraction: Scalar) -> Vector:
@@ -119,7 +101,7 @@ def implicit_step(
 
     def substep(changes: Array, row: Any) -> tuple[Array, Array]:
         source, target, share, index = row
-        slope = rate(t + share * h, x + _combination(source, changes))
+        slope = rate(t + share * h, x + combination(source, changes))
         return changes + target[:, None] * (inverses[index] @ (h * slope))[None], slope
 
     changes = jnp.zeros((len(counts), len(x)), x.dtype)
@@ -127,12 +109,12 @@ def implicit_step(
 
     # No substep sees a jump of the rate close to either end, so compare with the rates there.
     last = np.cumsum(counts)
-    errors = [jnp.abs(_combination(weights - lower, changes))]
+    errors = [jnp.abs(combination(weights - lower, changes))]
     for near, end in ((last - counts + 1, 0), (last, -1)):
-        jump = _combination(weights, slopes[near] - slopes[end][None])
+        jump = combination(weights, slopes[near] - slopes[end][None])
         errors.append(jnp.abs(inverses[-1] @ (h * jump)))
     # Fast states follow the input at once, and with it the rounding of its time.
-    change = _combination(weights, changes)
+    change = combination(weights, changes)
     fast = change - len(counts) * (inverses[-1] @ change)
     noise = float(np.abs(weights).sum()) / 2 * jitter * jnp.abs(fast) / jnp.where(h > 0, h, 1)
     square = jacobian @ jacobian

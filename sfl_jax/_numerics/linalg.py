@@ -244,3 +244,24 @@ def _gaussian_terms_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...])
     value = jnp.vdot(rhs, solved) + rhs.shape[2] * system.log_determinant()
     slope = rhs.shape[2] * system.inverse() - solved @ solved.mT
     return value, jnp.sum(slope * tangents[0]) + 2 * jnp.vdot(solved, tangents[2])
+
+
+@jax.custom_jvp
+def unpivoted_inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Of a small matrix with a strong diagonal, by Gauss-Jordan elimination, which batches well."""
+    index = jnp.arange(len(matrix))
+
+    def eliminate(rows: Array, k: Array) -> tuple[Array, None]:
+        is_row, is_column = (index == k)[:, None], (index == k)[None]
+        pivot = jnp.where(is_column, 1, rows[k][None]) / rows[k, k]
+        others = jnp.where(is_column, 0, rows) - rows[:, k][:, None] * pivot
+        return jnp.where(is_row, pivot, others), None
+
+    return lax.scan(eliminate, matrix, index)[0] if len(matrix) else matrix
+
+
+@unpivoted_inverse.defjvp
+@precise
+def _unpivoted_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = unpivoted_inverse(*primals)
+    return inverse, -inverse @ tangents[0] @ inverse
