@@ -24,10 +24,10 @@ def test_the_users_names_stay_the_keys(model):
         (("x", "θ_1"), ("x", "θ_1")),
         (("a-b", "2"), ("`a-b`", "`2`")),
         (("1", "1/x"), ("`1`", "`1/x`")),
-        (("known", "kernel"), ("`known`", "`kernel`")),
+        (("known", "kernel"), ("`known`", "kernel")),
         (("T (K)", "T_K"), ("`T (K)`", "T_K")),
         (("a`b", "a\nb"), (r"`a\`b`", r"`a\nb`")),
-        (("x", "x"), ("x", "`x`[2]")),
+        (("x", "x"), ("x", "`x[2]`")),
     ],
 )
 def test_printed_names_cannot_be_misread(model, names, printed):

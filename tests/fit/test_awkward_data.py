@@ -176,7 +176,7 @@ def test_a_species_that_a_run_lacks_does_not_spoil_the_noise_levels():
     np.testing.assert_allclose(model.report.relative_noise, 0.1, rtol=0.4)
     assert min(model.report.measurement_noise) > 0.01
     assert truth.relative_error(model.simulate(xs[2, 0], ts).xs, xs[2]) < 0.1
-    assert "kernel" not in model.equations()
+    assert "..." not in model.equations()
 
 
 def test_a_dose_that_is_known_only_at_the_start_predicts_the_response():
