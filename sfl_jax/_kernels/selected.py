@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._numerics.trees import fixed
+from .._symbolic import Expression
 from .arrays import Points, Rates, Weights, unless_idle
 from .shapes import SHAPES, with_slopes
-from .terms import AbstractTerms, TermValues, monomial_name
+from .terms import AbstractTerms, Names, TermValues, monomial_name
 
 
 class SelectedTerms(AbstractTerms):
@@ -68,9 +69,9 @@ class SelectedTerms(AbstractTerms):
     def deviations(self) -> Array:
         return self.weights
 
-    def names(self, variables: Sequence[str], output: int) -> list[tuple[float, str] | None]:
+    def names(self, variables: Sequence[Expression], output: int) -> Names:
         unit = np.append(1, np.asarray(self.unit, float))
-        names: list[tuple[float, str] | None] = [
+        names: Names = [
             (1 / unit[row].prod(), monomial_name(row, variables))
             for row in np.asarray(self.factors)[output]
         ]
@@ -79,12 +80,10 @@ class SelectedTerms(AbstractTerms):
             *(np.asarray(s)[output] for s in slots), strict=True
         ):
             centre = float(np.asarray(self.centre)[k]) / unit[k + 1]
-            factor, text = SHAPES[kind].text(variables[k], unit[k + 1], centre, np.exp(p), q)
-            if multiplier:
-                text = variables[int(multiplier) - 1] + (
-                    text[1:] if text[:2] == "1/" else f"*{text}"
-                )
-            names += [(factor / unit[multiplier], text), None, None]
+            numbers = map(float, (unit[k + 1], centre, np.exp(p), q))
+            factor, shape = SHAPES[kind].expression(variables[k], *numbers)
+            term = monomial_name([multiplier], variables) * shape
+            names += [(factor / unit[multiplier], term), None, None]
         return names
 
     def input_degree(self, states: int, inputs: int) -> float:

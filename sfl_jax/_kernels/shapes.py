@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._numerics.trees import aligned
+from .._symbolic import Expression, call
 
 
 class Shape(NamedTuple):
     value: Callable[..., Any]  # (xp, w, c, p, q), with xp either NumPy or jax.numpy.
-    text: Callable[..., tuple[float, str]]  # (name, unit, c, exp(p), q) -> factor, expression.
+    expression: Callable[..., tuple[float, Expression]]  # (x, unit, c, exp(p), q) -> factor, term.
     starts: list[tuple[float, float]]
     parameters: int = 1
     positive: bool = False  # Defined for positive coordinates only.
@@ -33,10 +34,6 @@ def _starts(firsts: list[float], seconds: tuple[float, ...] = (0.0,)) -> list[tu
     return [(float(np.log(first)), second) for first in firsts for second in seconds]
 
 
-def _line(name: str, slope: float, offset: float) -> str:
-    return f"{slope:.6g}*{name} {'-' if offset < 0 else '+'} {abs(offset):.6g}"
-
-
 _RATES = _starts([0.4, 0.65, 1.0, 1.4, 2.0, 2.8])
 _WIDTHS = _starts([0.3, 0.7, 1.6, 3.6])
 
@@ -44,58 +41,58 @@ WAVES = (0, 1, 2)  # The sine, the cosine, and the sine with a phase.
 SHAPES = [
     Shape(
         lambda xp, w, c, p, q: xp.sin(xp.exp(p) * w),
-        lambda x, s, c, a, q: (1, f"sin({a / s:.6g}*{x})"),
+        lambda x, s, c, a, q: (1, call("sin", a / s * x)),
         _RATES,
     ),
     Shape(
         lambda xp, w, c, p, q: xp.cos(xp.exp(p) * w),
-        lambda x, s, c, a, q: (1, f"cos({a / s:.6g}*{x})"),
+        lambda x, s, c, a, q: (1, call("cos", a / s * x)),
         _RATES,
     ),
     Shape(
         lambda xp, w, c, p, q: xp.sin(xp.exp(p) * (w - c) + q),
-        lambda x, s, c, a, q: (1, f"sin({_line(x, a / s, q - a * c)})"),
+        lambda x, s, c, a, q: (1, call("sin", a / s * x + (q - a * c))),
         _starts([0.6, 1.1, *np.arange(1.8, 10, 0.7)], (0.0, 1.05, 2.1)),
         parameters=2,
         times_others=False,
     ),
     Shape(
         lambda xp, w, c, p, q: xp.exp(xp.minimum(-xp.exp(p) * (w - c), 30)),
-        lambda x, s, c, a, q: (1, f"exp({_line(x, -a / s, a * c)})"),
+        lambda x, s, c, a, q: (1, call("exp", -a / s * x + a * c)),
         _starts([0.4, 0.9, 2.0]),
         times_itself=True,
     ),
     Shape(
         lambda xp, w, c, p, q: xp.exp(xp.minimum(xp.exp(p) * (w - c), 30)),
-        lambda x, s, c, a, q: (1, f"exp({_line(x, a / s, -a * c)})"),
+        lambda x, s, c, a, q: (1, call("exp", a / s * x - a * c)),
         _starts([0.4, 0.9, 2.0]),
     ),
     Shape(
         lambda xp, w, c, p, q: w / (xp.exp(p) + _size(xp, w)),
-        lambda x, s, c, a, q: (1, f"{x}/({a * s:.6g} + abs({x}))"),
+        lambda x, s, c, a, q: (1, x / (a * s + call("abs", x))),
         _WIDTHS,
         positive=True,
     ),
     Shape(
         lambda xp, w, c, p, q: 1 / (xp.exp(p) + _size(xp, w)),
-        lambda x, s, c, a, q: (s, f"1/({a * s:.6g} + abs({x}))"),
+        lambda x, s, c, a, q: (s, 1 / (a * s + call("abs", x))),
         _WIDTHS,
         positive=True,
     ),
     Shape(
         lambda xp, w, c, p, q: 1 / (xp.exp(2 * p) + w**2),
-        lambda x, s, c, a, q: (s**2, f"1/({(a * s) ** 2:.6g} + {x}**2)"),
+        lambda x, s, c, a, q: (s**2, 1 / ((a * s) ** 2 + x**2)),
         _WIDTHS,
         times_itself=True,
     ),
     Shape(
         lambda xp, w, c, p, q: w**2 / (xp.exp(2 * p) + w**2),
-        lambda x, s, c, a, q: (1, f"{x}**2/({(a * s) ** 2:.6g} + {x}**2)"),
+        lambda x, s, c, a, q: (1, x**2 / ((a * s) ** 2 + x**2)),
         _WIDTHS,
     ),
     Shape(
         lambda xp, w, c, p, q: (1 - xp.tanh(xp.exp(q) * (xp.log(_size(xp, w)) - p) / 2)) / 2,
-        lambda x, s, c, a, q: (1, f"1/(1 + abs({x}/{a * s:.6g})**{np.exp(q):.6g})"),
+        lambda x, s, c, a, q: (1, 1 / (1 + call("abs", x / (a * s)) ** np.exp(q))),
         _starts([0.5, 1.0, 2.0, 3.6], (1.1, 1.7)),
         parameters=2,
         positive=True,
@@ -103,26 +100,26 @@ SHAPES = [
     ),
     Shape(
         lambda xp, w, c, p, q: xp.tanh(xp.exp(p) * w),
-        lambda x, s, c, a, q: (1, f"tanh({a / s:.6g}*{x})"),
+        lambda x, s, c, a, q: (1, call("tanh", a / s * x)),
         _starts([0.6, 1.5, 4.0, 12.0, 40.0]),
         times_others=False,
     ),
     Shape(
         lambda xp, w, c, p, q: xp.tanh(xp.exp(p) * (w - c - q)),
-        lambda x, s, c, a, q: (1, f"tanh({_line(x, a / s, -a * (c + q))})"),
+        lambda x, s, c, a, q: (1, call("tanh", a / s * x - a * (c + q))),
         _starts([0.6, 1.5], (-1.5, -0.75, 0.0, 0.75, 1.5)),
         parameters=2,
         times_others=False,
     ),
     Shape(
         lambda xp, w, c, p, q: _size(xp, w) ** xp.exp(p),
-        lambda x, s, c, a, q: (s**-a, f"abs({x})**{a:.6g}"),
+        lambda x, s, c, a, q: (s**-a, call("abs", x) ** a),
         _starts([0.5, 1.0, 1.5]),
         times_itself=True,
     ),
     Shape(
         lambda xp, w, c, p, q: xp.log(_size(xp, w)) - p,
-        lambda x, s, c, a, q: (1, f"log(abs({x})/{a * s:.6g})"),
+        lambda x, s, c, a, q: (1, call("log", call("abs", x) / (a * s))),
         _starts([0.1, 0.3, 1.0, 3.0]),
         positive=True,
         times_itself=True,

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -22,18 +23,21 @@ from .._numerics.trees import (
     require_count,
     times,
 )
+from .._symbolic import Expression, call, number
 from .arrays import Features, Points, Rates, Scales, Weights, unless_idle
 from .base import AbstractKernel, per_output, with_more_variance
 from .coordinates import Coords, as_coords, chosen
 from .polynomial import monomial_factors, monomials
 
 TermValues = Float[Array, "*outputs points terms"]
+# Each term as a factor times an expression, or `None` if it is not to be shown.
+Names = list[tuple[float, Expression] | None]
 
 
-def monomial_name(factors: Iterable[int], names: Sequence[str]) -> str:
-    """For indices into `[1, *names]`. The constant has an empty name."""
+def monomial_name(factors: Iterable[int], variables: Sequence[Expression]) -> Expression:
+    """For indices into `[1, *variables]`."""
     powers = Counter(int(factor) for factor in factors if factor)
-    return "*".join(names[k - 1] + (f"**{p}" if p > 1 else "") for k, p in sorted(powers.items()))
+    return math.prod((variables[k - 1] ** p for k, p in sorted(powers.items())), start=number(1))
 
 
 class AbstractTerms(AbstractKernel):
@@ -47,8 +51,7 @@ class AbstractTerms(AbstractKernel):
         """The prior standard deviation of each coefficient; zero for a term that is off."""
 
     @abc.abstractmethod
-    def names(self, variables: Sequence[str], output: int) -> list[tuple[float, str] | None]:
-        """Each term as a factor times a Python expression, or `None` if it is not to be shown."""
+    def names(self, variables: Sequence[Expression], output: int) -> Names: ...
 
     def weighted(self, points: Points) -> TermValues:
         return times(self.values(points), self.deviations()[..., None, :])
@@ -136,10 +139,11 @@ class Terms(AbstractTerms):
     def deviations(self) -> Array:
         return times(jnp.exp(self.log_variance / 2)[..., None], self.weights)
 
-    def names(self, variables: Sequence[str], output: int) -> list[tuple[float, str] | None]:
+    def names(self, variables: Sequence[Expression], output: int) -> Names:
         powers = [monomial_name(row, variables) for row in self.factors(len(variables))]
-        waves = [f"{f}({variables[k]})" for f in ("sin", "cos") for k in self.waves(len(variables))]
-        return [(1.0, name) for name in (*powers, *waves, *self.custom_names)]
+        waves = [call(f, variables[k]) for f in ("sin", "cos") for k in self.waves(len(variables))]
+        custom = [Expression("opaque", value=text) for text in self.custom_names]
+        return [(1.0, name) for name in (*powers, *waves, *custom)]
 
     def input_degree(self, states: int, inputs: int) -> float:
         return min(self.input_degrees(states, inputs).max(), 1 if self.affine else np.inf)

@@ -1,8 +1,7 @@
-"""The symbolic part of a field, as text."""
+"""The symbolic part of a field, with the standard errors of its coefficients."""
 
-import json
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -10,123 +9,144 @@ import numpy as np
 from .._kernels import AbstractKernel, AbstractTerms, Projected, Sum
 from .._kernels.terms import term_values
 from .._numerics.trees import replace
+from .._solvers.low_rank import LowRankPosterior
+from .._symbolic import Equations, Expression, name, number
 
 if TYPE_CHECKING:
     from .field import Field
 
+_KNOWN = Expression("opaque", value="known")
 
-class Equations(str):
-    """One line per state, in the user's units and names.
 
-    In the text and in the names of terms, backticks enclose a name that is not an identifier, or
-    that is `known` or `kernel`.
+class _Library(NamedTuple):
+    """A summand of the kernel that has named terms.
 
     Attributes:
-        terms: For each state, the coefficient of each term. The constant's name is `"1"`.
-        kernel_share: For each state, the RMS of what the terms leave out over the RMS of the
-            field, on the training data. `known` is not counted as left out.
+        weights: Of its features, one row for each output.
+        index: Where each of those lies among the weights of the posterior, if it has them.
     """
 
-    terms: dict[str, dict[str, float]]
-    kernel_share: dict[str, float]
-
-    def __repr__(self) -> str:
-        return str(self)
+    terms: AbstractTerms
+    weights: np.ndarray
+    index: np.ndarray | None
 
 
-def equations(field: "Field") -> Equations:
-    names, centres = field.state_names, field.expansion.centres
-    variables = _symbols(names + field.input_names)
-    states = variables[: len(names)]
-    terms: list[dict[str, float]] = [{} for _ in names]
+def _no_source() -> str:
+    raise NotImplementedError("This model cannot be written as NumPy source.")
+
+
+def equations(field: "Field", source: Callable[[], str] = _no_source) -> Equations:
+    """`source` writes the whole field as a NumPy function."""
+    names = _distinct(field.state_names + field.input_names)
+    variables, centres = [name(each) for each in names], field.expansion.centres
+    states = names[: len(field.state_names)]
+    mixing = np.eye(len(states))
+    if isinstance(field.kernel, Projected):
+        mixing = np.asarray(field.kernel.matrix, float)
+    rows: list[dict[Expression, float]] = [{} for _ in states]
+    # How each coefficient depends on the weights of the posterior.
+    gradients: list[dict[Expression, dict[int, float]]] = [{} for _ in states]
+
+    def add(direction: np.ndarray, term: Expression, value: float, index: int = -1) -> None:
+        for row in np.flatnonzero(direction * value):
+            rows[row][term] = rows[row].get(term, 0.0) + float(direction[row] * value)
+            if index >= 0:
+                gradients[row].setdefault(term, {})[index] = direction[row]
+
     explained = np.zeros(centres.x.shape)
-
-    def add(direction: np.ndarray, name: str, coefficient: float) -> None:
-        for row in np.flatnonzero(direction * coefficient):
-            total = terms[row].get(name or "1", 0.0) + float(direction[row] * coefficient)
-            terms[row][name or "1"] = total
-
+    if field.known is not None:
+        explained += np.asarray(centres.evaluate(field.known))
+        add(1.0 * np.any(explained != 0, axis=0), _KNOWN, 1.0)
     if field.baseline is not None:
-        explained += np.asarray(jax.device_get(field.baseline)(np.asarray(centres.x)))
-        add(np.asarray(field.baseline.offset), "1", 1.0)
-        for name, column in zip(states, np.asarray(field.baseline.matrix).T, strict=True):
-            add(column, name, 1.0)
-    for library, mixing, weights in _libraries(field):
-        coefficients = weights * np.asarray(library.deviations())
+        # A pull towards the data is half of a model whose other half is the kernel.
+        pulls = field.report is not None and field.report.choice == "contracting"
+        shown = ~(pulls & np.any(mixing != 0, axis=1))
+        explained += shown * np.asarray(jax.device_get(field.baseline)(np.asarray(centres.x)))
+        add(shown * np.asarray(field.baseline.offset), number(1), 1.0)
+        for variable, column in zip(variables, np.asarray(field.baseline.matrix).T, strict=False):
+            add(shown * column, variable, 1.0)
+    for library, weights, index in _libraries(field, mixing):
+        deviations = np.broadcast_to(np.asarray(library.deviations()), weights.shape)
         values = np.asarray(term_values(library, centres))
-        explained += (values @ coefficients[..., None])[..., 0].T @ mixing.T
-        for output, row in enumerate(coefficients):
-            for named, coefficient in zip(library.names(variables, output), row, strict=True):
+        explained += (values @ (weights * deviations)[..., None])[..., 0].T @ mixing.T
+        for output, own in enumerate(weights):
+            for k, named in enumerate(library.names(variables, output)):
                 if named is not None:
-                    add(mixing[:, output], named[1], named[0] * coefficient)
+                    direction = mixing[:, output] * named[0] * deviations[output, k]
+                    add(direction, named[1], own[k], -1 if index is None else int(index[output, k]))
 
-    free = replace(field, positivity=None)  # The limit near zero is no part of the kernel.
-    total = np.asarray(free(centres.x, centres.u if field.input_names else None), float)
-    known = (
-        np.zeros_like(total) if field.known is None else np.asarray(centres.evaluate(field.known))
+    errors: list[dict[Expression, float]] = [{} for _ in states]
+    if (covariance := _covariance(field)) is not None:
+        errors = [
+            {term: _deviation(gradient.get(term, {}), covariance) for term in row if term != _KNOWN}
+            for row, gradient in zip(rows, gradients, strict=True)
+        ]
+    result = Equations.of(
+        dict(zip(states, rows, strict=True)),
+        dict(zip(states, errors, strict=True)),
+        dict(zip(states, _kernel_shares(field, explained), strict=True)),
+        source,
     )
-    left = np.linalg.norm(total - known - explained, axis=0)
-    shares = left / np.maximum(np.linalg.norm(total, axis=0), 1e-300)
-    shares[shares < 1e-4] = 0  # Rounding, in float32.
-    result = Equations("\n".join(map(_line, states, terms, shares, np.any(known != 0, axis=0))))
-    result.terms = dict(zip(names, terms, strict=True))
-    result.kernel_share = dict(zip(names, shares.tolist(), strict=True))
+    for row in result.terms.values() if field.known is not None else ():
+        row.pop(_KNOWN.value, None)
     return result
 
 
-def _symbols(names: tuple[str, ...]) -> list[str]:
-    """Names that cannot be taken for numbers, expressions, our own words or one another."""
-    symbols = []
-    for k, name in enumerate(names):
-        # Escaped, so that a line break or a backtick in a name cannot end it.
-        quoted = "`" + json.dumps(name, ensure_ascii=False)[1:-1].replace("`", "\\`") + "`"
-        if name in names[:k]:
-            symbols.append(f"{quoted}[{names[: k + 1].count(name)}]")
-        else:
-            is_plain = name.isidentifier() and name not in ("known", "kernel")
-            symbols.append(name if is_plain else quoted)
-    return symbols
+def _distinct(names: tuple[str, ...]) -> list[str]:
+    return [
+        f"{each}[{names[: k + 1].count(each)}]" if each in names[:k] else each
+        for k, each in enumerate(names)
+    ]
 
 
-def _line(state: str, terms: dict[str, float], share: float, has_known: bool) -> str:
-    pieces = ["known"] if has_known else []
-    for name, coefficient in terms.items():
-        number = f"{coefficient:.6g}"
-        if name == "1" or name.startswith("1/"):
-            pieces.append(number + name[1:])
-        else:
-            pieces.append({"1": "", "-1": "-"}.get(number, number + "*") + name)
-    if share:
-        pieces.append(f"kernel ({share:.2%} of the field)")
-    text = pieces[0] if pieces else "0"
-    for piece in pieces[1:]:
-        text += f" - {piece[1:]}" if piece.startswith("-") else f" + {piece}"
-    return f"d{state}/dt = {text}"
+def _kernel_shares(field: "Field", explained: np.ndarray) -> list[float]:
+    centres = field.expansion.centres
+    free = replace(field, positivity=None)  # The limit near zero is no part of the kernel.
+    total = np.asarray(free(centres.x, centres.u if field.input_names else None), float)
+    left = np.linalg.norm(total - explained, axis=0)
+    shares = left / np.maximum(np.linalg.norm(total, axis=0), 1e-300)
+    return np.where(shares < 1e-4, 0.0, shares).tolist()  # Below that is rounding, in float32.
 
 
-def _libraries(field: "Field") -> Iterator[tuple[AbstractTerms, np.ndarray, np.ndarray]]:
-    """Each library that is a summand of the kernel, its directions, and its features' weights."""
+def _covariance(field: "Field") -> np.ndarray | None:
+    """Of the weights: one block for all outputs, or one that each has or that all repeat."""
+    if not (isinstance(field.posterior, LowRankPosterior) and field.expansion.of_features):
+        return None
+    precision = np.asarray(field.posterior.precision, float)
+    unit = np.sqrt(np.diagonal(precision, axis1=1, axis2=2))[:, None]
+    jitter = np.finfo(field.posterior.precision.dtype).eps * np.eye(precision.shape[1])
+    return np.linalg.inv(precision / unit / unit.mT + jitter) / unit / unit.mT
+
+
+def _deviation(gradient: dict[int, float], covariance: np.ndarray) -> float:
+    group, index = np.divmod(np.array(list(gradient), int), covariance.shape[1])
+    block = covariance[group[:, None] % len(covariance), index[:, None], index]
+    slopes = np.array(list(gradient.values()))
+    return float(np.sqrt(max(slopes @ (block * (group[:, None] == group)) @ slopes, 0)))
+
+
+def _libraries(field: "Field", mixing: np.ndarray) -> Iterator[_Library]:
     expansion, kernel = field.expansion, field.kernel
     centres, coefficients = expansion.centres, np.asarray(expansion.coefficients, float)
-    mixing = np.eye(len(field.state_names))
     if not expansion.of_features and kernel.kind(centres) == "matrix":
         coefficients = coefficients.reshape(1, len(centres), -1)
     by_output = coefficients.swapaxes(1, 2).reshape(-1, coefficients.shape[1])
     if isinstance(kernel, Projected):
-        kernel, mixing = kernel.kernel, np.asarray(kernel.matrix, float)
+        kernel = kernel.kernel
         if not expansion.of_features:
             by_output = mixing.T @ by_output
     parts = list(_summands(kernel))
     if any(part.kind(centres) == "matrix" for part in parts):
         return
-    start = 0
+    start, index = 0, np.arange(by_output.size).reshape(by_output.shape)
     for part in parts:
-        size = part.feature_shapes(centres).values.shape[-1]
+        own = slice(start, start + part.feature_shapes(centres).values.shape[-1])
         if isinstance(part, AbstractTerms) and expansion.of_features:
-            yield part, mixing, by_output[:, start : start + size]
+            yield _Library(part, by_output[:, own], index[:, own])
         elif isinstance(part, AbstractTerms):
-            yield part, mixing, (by_output[:, None] @ np.asarray(part.weighted(centres)))[:, 0]
-        start += size
+            weights = (by_output[:, None] @ np.asarray(part.weighted(centres)))[:, 0]
+            yield _Library(part, weights, None)
+        start = own.stop
 
 
 def _summands(kernel: AbstractKernel) -> Iterator[AbstractKernel]:

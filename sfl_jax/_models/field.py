@@ -31,8 +31,9 @@ from .._numerics.wide_trees import first_largest, with_remainder
 from .._numerics.widen import plus_remainder, remainder_of, widened
 from .._solvers import AbstractSolver, Expansion, Noise, Penalty
 from .._stencils import AbstractStencil
+from .._symbolic import Equations
 from .constraints import Baseline, Positivity
-from .equations import Equations, equations
+from .equations import equations
 from .report import Report
 from .rollout import Rollout, simulate
 
