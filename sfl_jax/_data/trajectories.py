@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import equinox as eqx
@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
+from .._numerics.names import display_names
 from .._numerics.status import MESSAGES, Status, failure_unless, first_failure
 from .._numerics.trees import is_traced, replace
+from .run_labels import decoded_labels, encoded_labels
 from .stacking import padded_stack
 
 InputMode = Literal["held", "smooth"]
@@ -29,6 +31,7 @@ class Trajectories(eqx.Module):
             false for missing measurements.
         state_names: Labels for reports, equations and plots.
         input_names: Likewise.
+        run_names: A label for each run, for plots and output. By default, its number.
 
     Bad values raise at once. Under `jit` they cannot, so they set `status`, and whatever is
     computed from the data has `ok` false. Concrete data stays in NumPy at its own precision.
@@ -42,9 +45,11 @@ class Trajectories(eqx.Module):
     us: Float[Array, "runs time m"] | None
     present: Bool[Array, "runs time"]
     status: Int[Array, ""]
+    # Bytes and not static text, so that other labels or another batch of runs compile nothing.
+    run_labels: UInt8[Array, "runs bytes"]
     input_mode: InputMode | None = eqx.field(static=True)
-    state_names: tuple[str, ...] = eqx.field(static=True)
-    input_names: tuple[str, ...] = eqx.field(static=True)
+    state_names: tuple[str, ...] = display_names()
+    input_names: tuple[str, ...] = display_names()
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class Trajectories(eqx.Module):
         mask: Any = None,
         state_names: Sequence[str] | None = None,
         input_names: Sequence[str] | None = None,
+        run_names: Iterable[Any] | None = None,
     ):
         if us is not None and input_mode not in ("held", "smooth"):
             raise ValueError(
@@ -97,6 +103,7 @@ class Trajectories(eqx.Module):
         self.input_mode = input_mode
         self.state_names = _names(state_names, xs, "x", states.shape[-1])
         self.input_names = _names(input_names, us, "u", 0 if inputs is None else inputs.shape[-1])
+        self.run_labels = encoded_labels(run_names, len(present))
 
     def __len__(self) -> int:
         return len(self.present)
@@ -121,6 +128,11 @@ class Trajectories(eqx.Module):
     @property
     def ts(self) -> Float[Array, "runs time"]:
         return self.origin[:, None] + self.elapsed
+
+    @property
+    def run_names(self) -> tuple[str, ...]:
+        """Each run's label. A run without one, and any run under `jit`, has its number."""
+        return decoded_labels(self.run_labels)
 
     @property
     def mask(self) -> Bool[Array, "runs time n"]:

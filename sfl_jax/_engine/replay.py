@@ -20,10 +20,11 @@ class Run(NamedTuple):
     elapsed: np.ndarray
     xs: np.ndarray
     us: np.ndarray | None
+    label: str = "0"
 
     def at(self, rows: np.ndarray | slice) -> "Run":
         us = None if self.us is None else self.us[rows]
-        return Run(self.origin, self.elapsed[rows], self.xs[rows], us)
+        return Run(self.origin, self.elapsed[rows], self.xs[rows], us, self.label)
 
     def padded(self, length: int) -> "Run":
         """With its last sample repeated, so that runs of any length share compiled code."""
@@ -34,7 +35,7 @@ def runs_of(data: Trajectories) -> list[Run]:
     """Without padding, in float64."""
     origins, elapsed, xs = (np.asarray(z, float) for z in (data.origin, data.elapsed, data.xs))
     us = [None] * len(xs) if data.us is None else np.asarray(data.us, float)
-    runs = map(Run, origins, elapsed, xs, us)
+    runs = map(Run, origins, elapsed, xs, us, data.run_names)
     return [run.at(rows) for run, rows in zip(runs, np.asarray(data.present), strict=True)]
 
 
@@ -42,7 +43,7 @@ def starts(model: Field, runs: Sequence[Run]) -> np.ndarray:
     """Every state at the start of each run, free of noise and unmeasured ones included."""
     heads = [run.at(slice(_START_SAMPLES)) for run in runs]
     heads = [head.padded(max(len(head.elapsed), 2)) for head in heads]
-    _, ts, xs, us = map(list, zip(*heads, strict=True))
+    _, ts, xs, us, _ = map(list, zip(*heads, strict=True))
     if us[0] is None:
         data = Trajectories(ts, xs)
     else:

@@ -16,6 +16,7 @@ from .._kernels import AbstractKernel, Points, energy_kernel, has_energy, normal
 from .._numerics.compiling import compiled
 from .._numerics.device import has_float64
 from .._numerics.isolation import constant_unless
+from .._numerics.names import display_names
 from .._numerics.status import describe, raise_on_failure
 from .._numerics.trees import (
     ArrayLike,
@@ -68,8 +69,8 @@ class Field(eqx.Module):
     recipe: Recipe = fixed()
     posterior: Any = fixed()
     input_mode: InputMode | None = eqx.field(static=True)
-    state_names: tuple[str, ...] = eqx.field(static=True)
-    input_names: tuple[str, ...] = eqx.field(static=True)
+    state_names: tuple[str, ...] = display_names()
+    input_names: tuple[str, ...] = display_names()
     report: Report | None = fixed(default=None)
     baseline: Baseline | None = fixed(default=None)
     positivity: Positivity | None = fixed(default=None)

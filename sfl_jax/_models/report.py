@@ -4,6 +4,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._numerics.names import display_names
+
 CANDIDATES = ("first pass", "smooth", "sparse", "contracting")
 
 # Below this share, the input is in effect constant or a function of the state.
@@ -42,8 +44,8 @@ class Report(eqx.Module):
     gaps: Int[Array, ""]
     outliers: Int[Array, ""]
     stencil: str = eqx.field(static=True)
-    state_names: tuple[str, ...] = eqx.field(static=True)
-    input_names: tuple[str, ...] = eqx.field(static=True)
+    state_names: tuple[str, ...] = display_names()
+    input_names: tuple[str, ...] = display_names()
 
     @property
     def choice(self) -> str:

@@ -12,6 +12,7 @@ from jax.core import eval_context
 from jax.extend.core import get_opaque_trace_state, subjaxprs
 
 from .device import platform
+from .names import restored, with_names, without_names
 from .trees import precise
 
 T = TypeVar("T")
@@ -71,40 +72,54 @@ def compiled(fn: Callable[P, T], optimise: bool = True) -> Callable[P, T]:
     @functools.wraps(fn)
     def program(*args: P.args, **kwargs: P.kwargs) -> T:
         leaves, structure = jax.tree.flatten((args, kwargs))
-        arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
-        pairs = list(zip(leaves, arrays, strict=True))
-        others = tuple(leaf if array is None else None for leaf, array in pairs)
+        arrays, others = _split(leaves)
+        pairs = zip(leaves, arrays, strict=True)
         kinds = tuple(type(leaf) if x is None else (x.shape, x.dtype) for leaf, x in pairs)
         # Only an outermost program may have options of its own.
         has_options = platform() == "cpu" and not _is_transforming()
+        plain, names = without_names(structure)
 
         def call(arrays: list[Any]) -> Any:
-            given = (x if y is None else y for x, y in zip(others, arrays, strict=True))
-            args, kwargs = structure.unflatten(given)
-            result, rest = eqx.partition(at_full_precision(*args, **kwargs), eqx.is_array)
-            return result, _Static(rest)
+            args, kwargs = plain.unflatten(_filled(arrays, others))
+            leaves, shape = jax.tree.flatten(at_full_precision(*args, **kwargs))
+            result, rest = _split(leaves)
+            return result, _Static(shape, rest)
 
         def build() -> tuple[Any, int]:
             call.__name__ = fn.__name__
             jitted = jax.jit(call, compiler_options=cpu_options(optimise) if has_options else None)
-            return jitted, _operations(jitted.trace(arrays).jaxpr.jaxpr)
+            try:
+                return jitted, _operations(jitted.trace(arrays).jaxpr.jaxpr)
+            except Exception as error:  # Its message may quote a stand-in.
+                error.args = tuple(restored(x, names) if type(x) is str else x for x in error.args)
+                raise
 
-        key = fn, structure, others, kinds, has_options
-        result, rest = _programs.get(key, build)(arrays)
-        return rest.filled(result)
+        key = fn, plain, others, kinds, has_options
+        result, static = _programs.get(key, build)(arrays)
+        shape = with_names(static.structure, names) if names else static.structure
+        return shape.unflatten(_filled(result, static.others))
 
     return program
 
 
+def _split(leaves: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+    """The arrays and the other leaves, each with `None` in place of the other kind."""
+    arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+    return arrays, tuple(
+        leaf if x is None else None for leaf, x in zip(leaves, arrays, strict=True)
+    )
+
+
+def _filled(arrays: list[Any], others: tuple[Any, ...]) -> list[Any]:
+    return [other if x is None else x for x, other in zip(arrays, others, strict=True)]
+
+
 @jax.tree_util.register_static
 class _Static:
-    """The leaves of a result that are not arrays."""
+    """All of a result but its arrays."""
 
-    def __init__(self, rest: Any):
-        self.rest, self.is_empty = rest, not jax.tree.leaves(rest)
-
-    def filled(self, result: Any) -> Any:
-        return result if self.is_empty else eqx.combine(result, self.rest)
+    def __init__(self, structure: Any, others: tuple[Any, ...]):
+        self.structure, self.others = structure, others
 
 
 def cold_program(fn: Callable[P, T]) -> Callable[P, T]:

@@ -66,7 +66,8 @@ def rollouts(
         for axes, levels in zip(column[states:], () if run.us is None else run.us.T, strict=True):
             steps = "steps-post" if model.input_mode == "held" else "default"
             axes.plot(sampled, levels, color=MUTED, drawstyle=steps)
-        column[0].set_title(f"run {numbers[k]}{_endings(fine, path, band)}", fontsize="medium")
+        title = f"run {literal(run.label)}{_endings(fine, path, band)}"
+        column[0].set_title(title, fontsize="medium", wrap=True)
         column[-1].set_xlabel(time_label)
     for axes, name in zip(grid[:, 0], names, strict=True):
         axes.set_ylabel(literal(name), wrap=True)

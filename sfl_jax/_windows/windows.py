@@ -11,6 +11,7 @@ from .._data import InputMode
 from .._kernels import Points
 from .._numerics.compiling import compiled
 from .._numerics.isolation import isolated
+from .._numerics.names import display_names
 from .._numerics.status import Status, failure_unless, first_failure
 from .._numerics.trees import as_module, replace
 from .._stencils import AbstractStencil
@@ -48,8 +49,8 @@ class Windows(eqx.Module):
     status: Int[Array, ""]
     stencil: AbstractStencil
     input_mode: InputMode | None = eqx.field(static=True)
-    state_names: tuple[str, ...] = eqx.field(static=True, default=())
-    input_names: tuple[str, ...] = eqx.field(static=True, default=())
+    state_names: tuple[str, ...] = display_names(default=())
+    input_names: tuple[str, ...] = display_names(default=())
 
     @property
     def count(self) -> Int[Array, ""]:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import pandas as pd
@@ -35,6 +35,15 @@ def run_numbers(labels: pd.DataFrame, ts: np.ndarray) -> np.ndarray:
         keys = [folded(name) if np.isnan(x) else x for name, x in zip(names, numbers, strict=True)]
         run = refined(run, numbers.argsort(kind="stable").argsort()[_respelled(codes, keys, ts)])
     return run
+
+
+def run_label(labels: pd.DataFrame, rows: np.ndarray) -> str:
+    """The labels of these rows, each in its most common spelling."""
+    cells = (Counter(column.iloc[rows]).most_common(1)[0][0] for _, column in labels.items())
+    return ", ".join(
+        str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell).strip()
+        for cell in cells
+    )
 
 
 def refined(run: np.ndarray, codes: np.ndarray) -> np.ndarray:

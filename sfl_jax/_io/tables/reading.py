@@ -9,7 +9,7 @@ from ..._data import Trajectories
 from .cells import refuse
 from .clocks import running_times
 from .columns import Roles, select
-from .labels import check_mistyped_labels, check_totals, check_unused_labels, run_numbers
+from .labels import check_mistyped_labels, check_totals, check_unused_labels, run_label, run_numbers
 from .layouts import replicate_values
 from .names import folded, matches
 from .options import Options
@@ -23,6 +23,7 @@ class Reading(NamedTuple):
     """What one table holds."""
 
     runs: list[tuple[np.ndarray, np.ndarray, np.ndarray]]  # Times, states and inputs.
+    run_names: list[str]
     time_names: list[str]
     state_names: list[str]
     roles: Roles
@@ -60,6 +61,7 @@ def read(source: Any, options: Options) -> tuple[Trajectories, Roles]:
         input_mode=options.input_mode,
         state_names=names,
         input_names=options.inputs,
+        run_names=_run_names(sources, readings),
     )
     roles = readings[0].roles
     ignored = dict.fromkeys(name for each in readings for name in each.roles["Ignored"])
@@ -89,7 +91,7 @@ def _read_one(source: Any, options: Options) -> Reading:
     if not options.merge:
         check_weaving(table, run, ts, xs)
 
-    names, runs = list(table.states), []
+    names, runs, labels = list(table.states), [], []
     for rows in split_runs(run, ts):
         own = options.step * np.arange(len(rows)) if options.step else ts[rows]
         copies = replicate_values(names, xs[rows], share=options.replicates == "runs")
@@ -98,7 +100,26 @@ def _read_one(source: Any, options: Options) -> Reading:
             runs.append((own[again], np.stack(copies, 1).reshape(len(again), -1), us[rows[again]]))
         else:
             runs += [(own, copy, us[rows]) for copy in copies]
-    return Reading(runs, list(table.time), list(dict.fromkeys(names)), roles)
+        label, added = run_label(table.labels, rows), len(runs) - len(labels)
+        labels += [_joined(label, f"replicate {k + 1}" * (added > 1)) for k in range(added)]
+    return Reading(runs, labels, list(table.time), list(dict.fromkeys(names)), roles)
+
+
+def _run_names(sources: list[Any], readings: list[Reading]) -> list[str]:
+    """The labels in the tables, after the file's name where they do not tell the runs apart."""
+    paths = [str(one) if isinstance(one, str | os.PathLike) else "" for one in sources]
+    numbers = [f"table {k + 1}" * (len(sources) > 1) for k in range(len(sources))]
+    names: list[str] = []
+    for prefixes in ([""] * len(paths), map(os.path.basename, paths), paths, numbers):
+        pairs = zip(prefixes, readings, strict=True)
+        names = [_joined(prefix, label) for prefix, each in pairs for label in each.run_names]
+        if all(names) and len(set(names)) == len(names):
+            break
+    return names
+
+
+def _joined(*parts: str) -> str:
+    return ", ".join(filter(None, parts))
 
 
 def _aligned(reading: Reading, first: Reading) -> Reading:
