@@ -7,6 +7,8 @@ import gc
 import os
 from pathlib import Path
 
+# Commands that run as processes of their own must not write to the user's cache folder.
+os.environ["SFL_NO_CACHE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Each worker would otherwise take three quarters of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

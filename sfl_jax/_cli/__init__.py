@@ -2,11 +2,8 @@
 
 import typer
 
-from .demo import demo
-from .fit import fit
+from .commands import demo, fit, show, simulate
 from .shell import command
-from .show import show
-from .simulate import simulate
 
 app = typer.Typer(
     help="Learn differential equations from noisy, irregularly sampled trajectories.",

@@ -87,7 +87,7 @@ def test_both_commands_take_several_files_and_the_table_options(monkeypatch):
     np.testing.assert_array_equal(fit.call_args.args[0].xs[..., 0], [[1, np.nan, 1]] * 2)
     assert Path("a.sfl").exists()
     table = simulated(f"driven.sfl --start 2,0 --table a.csv.gz --table b.csv {options}")
-    assert table["run"].tolist() == [0, 0, 0, 1, 1, 1]
+    assert table["run"].tolist() == ["a.csv.gz"] * 3 + ["b.csv"] * 3
 
 
 def test_the_options_that_an_error_names_settle_it(monkeypatch):
@@ -128,6 +128,7 @@ def test_simulate_finds_unmeasured_starts_in_a_table():
         pd.read_csv("runs.csv"),
     )
     assert list(table) == ["run", "t", "q", "q_dot"]
+    assert table["run"].tolist() == measured["run"].tolist()
     np.testing.assert_allclose(table.iloc[:, 1:], measured[["t", "q", "v"]], atol=0.06)
 
 
@@ -137,6 +138,14 @@ def test_names_stay_text_in_a_spreadsheet_and_read_back():
     sfl("simulate odd.sfl --start 2,0 --until 1 --samples 32 --input 0 -o odd.csv")
     assert Path("odd.csv").read_text().startswith("t_,'=1+1,t\n")
     assert read_table("odd.csv", time="t_", states=names).xs[0, 0].tolist() == [2, 0]
+
+
+def test_labels_stay_text_in_a_spreadsheet():
+    labels = ["-5", "=cmd|x", "a\r=1"]
+    rows = {"run": np.repeat(labels, 32), "t": np.tile(np.arange(32), 3) / 10, "u0": 0.5}
+    pd.DataFrame(rows).to_parquet("plan.parquet")
+    table = simulated("driven.sfl --start 2,0 --table plan.parquet --trajectory run")
+    assert table["run"].unique().tolist() == ["-5", "'=cmd|x", "a\n=1"]
 
 
 def test_a_rollout_that_stops_is_written_in_part_and_fails():
@@ -190,6 +199,7 @@ import os, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.addaudithook(lambda event, a: event == "import" and a[0] == "jax" and os.kill(os.getpid(), 2))
 from sfl_jax.__main__ import main
+sys.argv[1:] = ["demo"]
 main()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)

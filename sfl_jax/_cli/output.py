@@ -1,0 +1,58 @@
+"""Results as text, as CSV and as pictures."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import typer
+
+from .._models import Field
+from .shell import write
+
+
+def description(model: Field, missing: list[str] | None = None) -> str:
+    heading = f"States: {', '.join(model.state_names)}"
+    if model.input_names:
+        heading += f"\nInputs ({model.input_mode}): {', '.join(model.input_names)}"
+    report = [] if model.report is None else [repr(model.report)]
+    if missing:
+        ending = f"The equations need your own code. Pass `sfl.load` {', '.join(missing)}."
+    else:
+        ending = model.equations()
+    return "\n\n".join([heading, *report, ending])
+
+
+def as_csv(names: Sequence[str], labels: Sequence[str], blocks: Sequence[np.ndarray]) -> str:
+    """Each block holds one run: a column of times, then one for each name."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    first = int(len(blocks) == 1)  # One run needs no column of labels.
+    own = [name + "_" * (name in names) for name in ("run", "t")]
+    writer.writerow([*own, *map(_as_text, names)][first:])
+    for label, rows in zip(map(_as_text, labels), blocks, strict=True):
+        writer.writerows([label, *row][first:] for row in rows.tolist())
+    return text.getvalue()
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula, unless it is a number."""
+    name = name.replace("\r", "\n")  # The writer quotes only its own kind of line break.
+    is_formula = name.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{name}" if is_formula and not re.fullmatch(r"-[0-9]+\.?[0-9]*", name) else name
+
+
+def save_plot(path: Path | None, draw: Callable[[], Any]) -> None:
+    if path is None:
+        return
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")  # No window, whatever the desktop offers.
+    picture, figure = io.BytesIO(), draw()
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
+    plt.close(figure)
+    write(picture.getvalue(), path)
+    typer.echo(f"Saved the plot to {path}.", err=True)
