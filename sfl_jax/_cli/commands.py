@@ -10,7 +10,7 @@ from typer import Option
 
 from .._interrupts import with_clean_up
 from . import options
-from .shell import check_outputs, check_plot
+from .shell import check_outputs, check_plot, write
 
 
 def fit(
@@ -102,6 +102,26 @@ def show(model: options.ModelFile) -> None:
     from .output import description
 
     typer.echo(description(*read_field(model)))
+
+
+def export(
+    model: options.ModelFile,
+    to: Annotated[
+        Literal["python", "latex", "text"],
+        Option(help="A NumPy function, or the equations in LaTeX or as `--ode` reads them."),
+    ] = "python",
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="A file. By default, standard output.")
+    ] = None,
+    force: options.Force = False,
+) -> None:
+    """Write a saved model in a form that other programs take."""
+    from .files import read_whole
+
+    check_outputs([out], [model], force)
+    equations = read_whole(model).equations()
+    text = str(equations) if to == "text" else getattr(equations, to)()
+    write(text.rstrip() + "\n", out)
 
 
 def demo() -> None:

@@ -31,11 +31,7 @@ class _Library(NamedTuple):
     index: np.ndarray | None
 
 
-def _no_source() -> str:
-    raise NotImplementedError("This model cannot be written as NumPy source.")
-
-
-def equations(field: "Field", source: Callable[[], str] = _no_source) -> Equations:
+def equations(field: "Field", source: Callable[[], str]) -> Equations:
     """`source` writes the whole field as a NumPy function."""
     names = _distinct(field.state_names + field.input_names)
     variables, centres = [name(each) for each in names], field.expansion.centres

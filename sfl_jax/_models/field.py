@@ -35,6 +35,7 @@ from .._stencils import AbstractStencil
 from .._symbolic import Equations
 from .constraints import Baseline, Positivity
 from .equations import equations
+from .export import field_source
 from .report import Report
 from .rollout import Rollout, simulate
 
@@ -147,7 +148,7 @@ class Field(eqx.Module):
         """The symbolic part of the field, and the share that is left to the kernel."""
         self.require_usable()
         with jax.enable_x64(has_float64()):
-            return equations(self.widened())
+            return equations(self.widened(), functools.partial(field_source, self))
 
     def __call__(
         self, x: ArrayLike, u: ArrayLike | None = None, *args: Any

@@ -130,11 +130,11 @@ def evaluate(expression: Expression, values: Mapping[Any, Any], xp: Any, dtype: 
             return xp.asarray(part.value, dtype)
         if part.op in ("name", "delayed"):
             return values[part.value if part.op == "name" else part]
-        if part.op == "**" and part.args[1].op == "number" and _is_small(part.args[1].value):
+        if part.op == "**" and part.args[1].op == "number" and is_small(part.args[1].value):
             return visit(part.args[0]) ** int(part.args[1].value)  # Defined for a negative base.
         arguments = [visit(argument) for argument in part.args]
         if part.op in COMPARISONS:
-            return COMPARISONS[part.op](*arguments).astype(dtype)
+            return xp.asarray(COMPARISONS[part.op](*arguments), dtype)
         if part.op in ("sqrt", "**"):
             return _root_or_power(xp, *arguments)
         return (ARITHMETIC.get(part.op) or getattr(xp, FUNCTIONS[part.op][0]))(*arguments)
@@ -142,7 +142,7 @@ def evaluate(expression: Expression, values: Mapping[Any, Any], xp: Any, dtype: 
     return visit(expression)
 
 
-def _is_small(exponent: float) -> bool:
+def is_small(exponent: float) -> bool:
     return exponent.is_integer() and abs(exponent) <= 64
 
 

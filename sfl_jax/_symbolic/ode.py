@@ -3,13 +3,13 @@
 import inspect
 import math
 import numbers
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .expression import name
 from .parsing import refuse, suggestion
+from .spelling import check_spelling, is_misspelt
 from .system import System, parse_system
 
 BUILT_IN = ("t", "pi")
@@ -48,6 +48,8 @@ class Parameter:
             )
         if self.is_logarithmic and self.value == 0 and not self.fixed:
             raise ValueError("A positive parameter is searched on a log scale: start it above 0.")
+        if self.per_run not in (True, False) or self.fixed not in (True, False):
+            raise ValueError("A parameter's `per_run` and `fixed` must be `True` or `False`.")
         if self.prior is not None:
             prior = tuple(map(float, self.prior)) if isinstance(self.prior, Sequence) else ()
             if len(prior) != 2 or not (all(map(math.isfinite, prior)) and prior[1] > 0):
@@ -104,10 +106,11 @@ class ODE:
         for key in self.parameters:
             if key in system.rates or key in system.definitions:
                 raise ValueError(f"{key!r} is defined in the text, so it cannot be a parameter.")
-        _check_spelling(system, self.parameters, ())
-        for key in self.parameters.keys() - undefined.keys():
-            others = undefined.keys() - self.parameters.keys()
-            raise ValueError(f"The equations do not use {key!r}.{suggestion(key, others)}")
+        _check_names(system, self.parameters, None)
+        for key in sorted(self.parameters.keys() - undefined.keys()):
+            hint = suggestion(key, sorted(undefined.keys() - self.parameters.keys()))
+            place = system.declared.get(key, [None])[0]
+            refuse(place, f"{'the' if place else 'The'} equations do not use {key!r}.{hint}")
 
     @property
     def system(self) -> System:
@@ -123,9 +126,9 @@ class ODE:
         defined = [*system.rates, *system.definitions]
         for key in self.parameters.keys() & set(columns):
             raise ValueError(f"{key!r} is both a parameter and a column of the data. Rename one.")
-        _check_spelling(system, self.parameters, columns)
+        _check_names(system, self.parameters, columns)
         for column in columns:
-            near = [key for key in defined if key not in columns and _is_misspelt(column, key)]
+            near = [key for key in defined if key not in columns and is_misspelt(column, key)]
             if near and column not in defined and column not in undefined:
                 raise ValueError(
                     f"The equations do not use the column {column!r}, but define {near[0]!r}. "
@@ -145,18 +148,32 @@ class ODE:
         return Binding(outputs, inputs, parameters)
 
 
+def _check_names(system: System, declared: Any, columns: Sequence[str] | None) -> None:
+    """`columns` is `None` until the data is known."""
+    delayed = {tap.value: tap.place for tap in system.taps()}
+    for key, place in (system.signals | delayed).items():
+        is_defined = key in system.rates or key in system.definitions
+        if key in declared or not (is_defined or columns is None or key in columns):
+            refuse(
+                place,
+                f"{key!r} is written as a function of time, but is not a column of the data."
+                f"{suggestion(key, columns or ())} For a product, write `{key}*t`.",
+            )
+    known = {*declared, *(columns or ()), *system.signals, *delayed, *BUILT_IN}
+    undeclared = {key: place for key, place in system.undefined().items() if key not in known}
+    if len(undeclared) > 2 * MOST_PARAMETERS:
+        refuse([*undeclared.values()][-1], f"a model may have {MOST_PARAMETERS} parameters.")
+    check_spelling(system, undeclared, list(declared), columns)
+
+
 def _check_roles(system: System, binding: Binding) -> None:
     outputs, inputs, parameters = binding
     estimated = {key for key, parameter in parameters.items() if parameter.is_free}
     if len(estimated) > MOST_PARAMETERS:
         raise ValueError(f"A model may have {MOST_PARAMETERS} parameters, got {len(estimated)}.")
-    for tap in system.taps():
-        if tap.value not in inputs:
-            hint = suggestion(tap.value, inputs)
-            refuse(tap.place, f"{tap.value!r} is delayed, but the data has no such column.{hint}")
-        for part in system.needs(tap.args[0]):
-            if part.value in (*inputs, "t"):
-                refuse(part.place, f"a delay must be constant, but {part.value!r} varies.")
+    for part in system.needs(*(tap.args[0] for tap in system.taps())):
+        if part.value in (*inputs, "t"):
+            refuse(part.place, f"a delay must be constant, but {part.value!r} varies.")
     for key in system.deviations.keys() - set(outputs):
         raise ValueError(f"`std({key})` is given, but {key!r} is not a measured column.")
     for part in system.needs(*system.deviations.values()):
@@ -169,44 +186,8 @@ def _check_roles(system: System, binding: Binding) -> None:
     jumps = (jump.value for jump in system.jumps)
     roots = (*system.rates.values(), *system.starts.values(), *jumps, *map(name, outputs))
     for key in sorted(estimated - {part.value for part in system.needs(*roots)}):
-        idle = [d for d in system.definitions if name(key) in system.needs(name(d))]
+        idle = [d for d, value in system.definitions.items() if name(key) in value.names()]
         raise ValueError(
             f"The parameter {key!r} affects only {idle}, which the data does not measure. Name "
             "that after its column, or remove it."
         )
-
-
-def _check_spelling(system: System, declared: Any, columns: Sequence[str]) -> None:
-    meant = [*system.rates, *system.definitions, *declared, *columns]
-    undeclared = {k: at for k, at in system.undefined().items() if k not in (*meant, *BUILT_IN)}
-    if len(undeclared) > 2 * MOST_PARAMETERS:
-        raise ValueError(f"A model may have {MOST_PARAMETERS} parameters, got {len(undeclared)}.")
-    for key, place in undeclared.items():
-        # Names such as `k_in` and `k_on` differ by one letter on purpose.
-        twins = [other for other in undeclared if len(other) > max(len(key), 4)]
-        for other in (*meant, *twins):
-            if _is_misspelt(key, other):
-                refuse(
-                    place,
-                    f"{key!r} is defined nowhere. Did you mean {other!r}? If it is a parameter of "
-                    f"its own, declare it: `{key} = Parameter()`.",
-                )
-
-
-def _is_misspelt(word: str, meant: str) -> bool:
-    """In case alone, or by one letter that is added, dropped, changed or swapped."""
-    first, second = sorted((word.casefold(), meant.casefold()), key=len)
-    if first == second:
-        return len(first) > 1 and word != meant
-    if len(second) < 3 or re.sub(r"[\d_]+$", "", first) == re.sub(r"[\d_]+$", "", second):
-        return False
-    at = next(
-        (k for k, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first)
-    )
-    if len(first) < len(second):
-        # `ka` beside `kab` is no slip, and a letter in front often names a rate of that state.
-        return first[at:] == second[at + 1 :] and len(second) > 3 and (at > 0 or word != second)
-    swapped = (
-        first[at : at + 2] == second[at : at + 2][::-1] and first[at + 2 :] == second[at + 2 :]
-    )
-    return swapped or (len(first) > 4 and first[at + 1 :] == second[at + 1 :])

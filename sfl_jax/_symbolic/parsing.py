@@ -9,18 +9,21 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .expression import FUNCTIONS, Expression, evaluate, name, number
+from .expression import FUNCTIONS, ZERO, Expression, evaluate, name, number
 
-MOST_DEPTH = 50
+MOST_DEPTH, MOST_OPERATIONS, MOST_LETTERS = 50, 20_000, 500
 
-NAME = r"`(?:[^`\\]|\\.)*`|[^\W\d][\w\u0300-\u036f·]*"
+# Without superscripts and fractions, or `x²` would pass for the name of a parameter.
+_LETTER = r"[^\W\d²³¹⁰⁴-⁹¼-¾]"
+NAME = rf"`(?:[^`\\]|\\.)*`|{_LETTER}(?:{_LETTER}|[\d\u0300-\u036f])*"
 _TOKEN = re.compile(
     rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>{NAME})"
-    r"|(?P<space>\s+)|(?P<sign>\.\.\.|\*\*|[<>]=|[-+*/^(),<>=−])|(?P<other>.)"
+    r"|(?P<space>\s+)|(?P<sign>\.\.\.|\*\*|[<>]=|[-+*/^(),<>=−·×])|(?P<other>.)"
 )
 _OPERATORS = {ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _COMPARISONS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
-_SPELLINGS = {"^": "**", "−": "-"}
+_SPELLINGS = {"^": "**", "−": "-", "·": "*", "×": "*"}
+_WORDS = {"True": True, "False": False, "None": None, "inf": np.inf}
 
 
 def refuse(place: tuple[int, int] | None, cause: str) -> NoReturn:
@@ -34,6 +37,12 @@ def suggestion(word: str, options: Iterable[str]) -> str:
 
 
 def unquoted(token: str, place: tuple[int, int]) -> str:
+    if len(token) > MOST_LETTERS:
+        refuse(place, f"a name or number may have {MOST_LETTERS} characters.")
+    if token == "known":
+        refuse(
+            place, "`known` stands for Python code. Write its terms out, or put it in backticks."
+        )
     if token[0] != "`":
         return token
     escapes = {"\\`": "`", '"': '\\"'}
@@ -49,11 +58,13 @@ class Side:
 
     def __init__(self, text: str, line: int, column: int):
         self.line, self.tokens, code = line, {}, ""
+        self.signals: dict[str, tuple[int, int]] = {}  # The names that stand as `u(t)`.
         self.end, depth, previous = (line, column + len(text.rstrip())), 0, ""
         for found in _TOKEN.finditer(text):
             kind, token, place = found.lastgroup, found[0], (line, column + found.start())
             if kind == "other":
-                refuse(place, f"{token!r} is not allowed here. Put an odd name in backticks.")
+                remedy = "Write powers with `**`, and put an odd name between backticks."
+                refuse(place, f"{token!r} is not allowed here. {remedy}")
             if kind == "space":
                 continue
             if (kind != "sign" and previous in ("_", "0", ")")) or previous + token in ("0(", ")("):
@@ -107,10 +118,15 @@ class Side:
                 result = Expression("+", (*inner(node), *reversed(terms)))
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 result = Expression(_OPERATORS[type(node.op)], inner(node.left, node.right))
+                if result.op == "/" and result.args[1] == ZERO:
+                    refuse(self.place(node.right), "this divides by zero.")
             case ast.Compare(ops=[sign]) if type(sign) in _COMPARISONS:
                 result = Expression(_COMPARISONS[type(sign)], inner(node.left, *node.comparators))
             case ast.Call(func=ast.Name(), keywords=[]):
-                result = _call(self.word(node.func), inner(*node.args), place)
+                is_quoted = self.tokens[node.func.col_offset][0][0] == "`"
+                result = _call(self.word(node.func), is_quoted, inner(*node.args), place)
+                if result.op == "name":
+                    self.signals.setdefault(result.value, place)
             case ast.Constant():
                 refuse(place, "`...` may only end a rate, as in `dx/dt = -k*x + ...`.")
             case _:
@@ -122,19 +138,27 @@ class Side:
         return result
 
     def literal(self, node: ast.expr) -> Any:
-        """A number, a pair of numbers, `True` or `False`."""
+        """A number, a pair of numbers, or one of the words that the `repr` of a `Parameter` has."""
         if isinstance(node, ast.Tuple):
             return tuple(map(self.literal, node.elts))
-        if isinstance(node, ast.Name) and self.word(node) in ("True", "False"):
-            return self.word(node) == "True"
+        match node:
+            case ast.Name() if self.word(node) in _WORDS:
+                return _WORDS[self.word(node)]
+            case ast.UnaryOp(ast.USub(), ast.Name() as size) if self.word(size) == "inf":
+                return -np.inf
+        return self.number(node)
+
+    def number(self, node: ast.expr) -> float:
         expression = self.expression(node)
         if any(part.op in ("name", "delayed") for part in expression.walk()):
             refuse(self.place(node), "a number is needed here.")
         return float(evaluate(expression, {}, np, float))
 
 
-def _call(function: str, arguments: tuple[Expression, ...], place: tuple[int, int]) -> Expression:
-    if function in FUNCTIONS:
+def _call(
+    function: str, is_quoted: bool, arguments: tuple[Expression, ...], place: tuple[int, int]
+) -> Expression:
+    if function in FUNCTIONS and not is_quoted:
         if len(arguments) != (count := FUNCTIONS[function][2]):
             refuse(place, f"{function} takes {count} argument{'s' * (count > 1)}.")
         return Expression(function, arguments)

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .expression import ZERO, Expression
-from .parsing import NAME, Side, refuse, suggestion, unquoted
+from .parsing import MOST_OPERATIONS, NAME, Side, refuse, suggestion, unquoted
 
 MOST_CHARACTERS, MOST_STATES, MOST_JUMPS = 50_000, 100, 1000
 
-_CODE = re.compile(r"(?:`(?:[^`\\]|\\.)*`|[^#])*")
+_CODE = re.compile(r"(?:`(?:[^`\\]|\\.)*`?|[^#])*")
 _LEFT = re.compile(
     rf"\s*(?:d(?P<rate>{NAME})\s*/\s*dt|std\(\s*(?P<noise>{NAME})\s*\)"
     rf"|(?P<name>{NAME})(?:\((?P<times>[^()=]*)\))?)\s*(?P<sign>[-+]?=)"
@@ -33,6 +33,7 @@ class System(NamedTuple):
     definitions: Each comes after those that it uses.
     starts: Of states at `start_time`; and of delayed inputs, the value before then.
     declared: The place and the arguments of each `name = Parameter(...)`.
+    signals: The names that stand as `u(t)`, and so cannot be parameters.
     """
 
     rates: dict[str, Expression]
@@ -43,6 +44,7 @@ class System(NamedTuple):
     jumps: list[Jump]
     deviations: dict[str, Expression]
     declared: dict[str, tuple[tuple[int, int], tuple[Any, ...], dict[str, Any]]]
+    signals: dict[str, tuple[int, int]]
 
     def expressions(self) -> Iterator[Expression]:
         for part in (self.rates, self.definitions, self.starts, self.deviations):
@@ -82,9 +84,10 @@ def parse_system(text: str) -> System:
         raise ValueError(
             f"The text may have {MOST_CHARACTERS:,} characters, but has {len(text):,}."
         )
-    system = System({}, [], {}, {}, None, [], {}, {})
+    system = System({}, [], {}, {}, None, [], {}, {}, {})
     places: dict[str, tuple[int, int]] = {}
     events: list[tuple[Jump, bool, tuple[int, int]]] = []
+    operations = 0
     for line, whole in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         code = next(_CODE.finditer(whole))[0]
         if not code.strip():
@@ -98,15 +101,18 @@ def parse_system(text: str) -> System:
             )
         name = unquoted(left["rate"] or left["noise"] or left["name"], place)
         right = Side(code[left.end() :], line, left.end() + 1)
-        if left["times"] is not None:
-            events += [(jump, left["sign"] == "=", place) for jump in _jumps(name, left, right)]
-            if len(events) > MOST_JUMPS:
-                refuse(place, f"a model may have {MOST_JUMPS:,} starts and jumps.")
-            continue
-        if (key := f"std({name})" if left["noise"] else name) in places:
-            refuse(place, f"{key!r} is already defined in line {places[key][0]}.")
-        places[key] = place
-        _define(system, name, left, right, place)
+        jumps = [] if left["times"] is None else _jumps(name, left, right)
+        events += [(jump, left["sign"] == "=", place) for jump in jumps]
+        if len(events) > MOST_JUMPS:
+            refuse(place, f"a model may have {MOST_JUMPS:,} starts and jumps.")
+        if (operations := operations + len(right.tokens) * (len(jumps) or 1)) > MOST_OPERATIONS:
+            refuse(place, f"a model may have {MOST_OPERATIONS:,} names, numbers and signs.")
+        if not jumps:
+            if (key := f"std({name})" if left["noise"] else name) in places:
+                refuse(place, f"{key!r} is already defined in line {places[key][0]}.")
+            places[key] = place
+            _define(system, name, left, right, place)
+        system.signals.update(right.signals)
     if not 0 < len(system.rates) <= MOST_STATES:
         raise ValueError(
             f"A model needs from 1 to {MOST_STATES} rates, such as `dx/dt = -k*x`; this text has "
@@ -129,6 +135,8 @@ def _define(system: System, name: str, left: Any, right: Side, place: tuple[int,
             left["name"] and right.word(function) == "Parameter"
         ):
             options = {right.word(each): right.literal(each.value) for each in keywords}
+            if len(options) < len(keywords):
+                refuse(right.place(function), "an argument of `Parameter` is given twice.")
             system.declared[name] = place, tuple(map(right.literal, arguments)), options
         case tree:
             kinds = {"rate": system.rates, "noise": system.deviations, "name": system.definitions}
@@ -140,7 +148,7 @@ def _jumps(state: str, left: Any, right: Side) -> list[Jump]:
     times = side.tree.elts if isinstance(side.tree, ast.Tuple) else [side.tree]
     value, before = right.expression(right.tree), Expression("name", value=state)
     value = {"=": value, "+=": before + value, "-=": before - value}[left["sign"]]
-    return [Jump(float(side.literal(time)), state, value) for time in times]
+    return [Jump(side.number(time), state, value) for time in times]
 
 
 def _in_order(system: System, places: dict[str, tuple[int, int]]) -> dict[str, Expression]:
@@ -150,7 +158,9 @@ def _in_order(system: System, places: dict[str, tuple[int, int]]) -> dict[str, E
         return {key: defined[key] for key in graphlib.TopologicalSorter(uses).static_order()}
     except graphlib.CycleError as error:
         cycle = error.args[1]
-        refuse(places[cycle[0]], f"{cycle[0]!r} is defined by itself: {' → '.join(cycle)}.")
+        refuse(
+            places[cycle[0]], f"{cycle[0]!r} is defined by itself: {' → '.join(cycle[::-1][:20])}."
+        )
 
 
 def _with_events(system: System, events: list[tuple[Jump, bool, tuple[int, int]]]) -> System:

@@ -1,5 +1,6 @@
 import io
 import re
+import runpy
 import shutil
 import signal
 import subprocess
@@ -157,6 +158,14 @@ def test_a_rollout_that_stops_is_written_in_part_and_fails():
     assert "stopped at t = " in result.stderr
 
 
+def test_export_writes_each_form():
+    sfl("export driven.sfl -o model.py")
+    rates = runpy.run_path("model.py")["rates"]
+    np.testing.assert_allclose(rates(0, [2, 0.1], 0.5), load("driven.sfl")([2, 0.1], [0.5]), 1e-6)
+    assert sfl("export fitted.sfl --to text").stdout == f"{load('fitted.sfl').equations()}\n"
+    assert r"\frac{d q}{dt} &= q_{\mathrm{dot}}" in sfl("export fitted.sfl --to latex").stdout
+
+
 def test_show_works_without_the_users_code():
     result = sfl("show known.sfl")
     assert result.exit_code == 0 and "States: q, v" in result.stdout and "`known=" in result.stdout
@@ -176,6 +185,8 @@ def test_show_works_without_the_users_code():
         ("fit runs.csv -o .", "is a folder"),
         ("fit runs.csv --plot a.doc", "must end in one of"),
         ("show runs.csv", "not a model file"),
+        ("export known.sfl", "your own code"),
+        ("export exact.sfl -o runs.csv", "exists"),
         ("show absent.sfl", "absent.sfl"),
         ("simulate exact.sfl", "Give either `--start`.*q, v"),
         ("simulate exact.sfl --start 1,x --until 1", "needs 2 finite numbers"),

@@ -1,0 +1,51 @@
+"""A model as the source text of a NumPy function."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from .._kernels import Points
+from .._numerics.translate import translated
+from .._numerics.trees import as_dtype
+from .._symbolic import Expression, evaluate
+from .._symbolic.source import module_source, readable_source
+
+if TYPE_CHECKING:
+    from .field import Field
+
+
+def numpy_source(rates: Callable[..., Any], states: Sequence[str], inputs: Sequence[str]) -> str:
+    """For any `rates(t, x, u)` in JAX, at one point. It is traced in float64, with x64 on."""
+    constants, lines, result = translated(
+        rates, {"t": (), "x": (len(states),), "u": (len(inputs),)}
+    )
+    return module_source(states, inputs, [*lines, f"return np.array({result}, float)"], constants)
+
+
+def field_source(field: "Field") -> str:
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        field = as_dtype(jax.device_get(field).widened(), np.float64)
+        rates = field.equations().rates
+        if _are_whole(rates, field):
+            return readable_source(rates, field.input_names)
+        return numpy_source(
+            lambda t, x, u: field.rates(Points(x[None], u[None]))[0],
+            field.state_names,
+            field.input_names,
+        )
+
+
+def _are_whole(rates: dict[str, Expression], field: "Field") -> bool:
+    """A share that is too small to print may still be there."""
+    names, centres = field.state_names + field.input_names, field.expansion.centres
+    is_open = any(part.op == "opaque" for rate in rates.values() for part in rate.walk())
+    if is_open or field.positivity is not None or len(set(names)) < len(names):
+        return False
+    values = dict(zip(names, np.asarray(centres.joined).T, strict=True))
+    whole = np.asarray(field(centres.x, centres.u if field.input_names else None))
+    return all(
+        np.abs(evaluate(rate, values, np, float) - row).max() <= 1e-9 * np.abs(row).max()
+        for rate, row in zip(rates.values(), whole.T, strict=True)
+    )
