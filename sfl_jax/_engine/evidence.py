@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._filters import AbstractFilter, Tikhonov
@@ -69,9 +70,8 @@ def scored(problem: Problem, segment: Segment, point: Point) -> Scored:
         regression = replace(regression, labels=regression.labels + variables[1])
         basis = checked_basis(regression, *dynamics.learned, problem.coupled)
         system = LowRankSystem.of(basis, Segments.of(regression))
-        weights, posterior, normaliser = system.posterior()
-        squares = system.squared_residual(weights) + system.prior_squares(weights)
-        value = (squares + system.sums.noise_log_determinant) / 2 + normaliser + linear.normaliser()
+        value, weights, posterior = _integrated(system)
+        value += linear.normaliser()
         return value, (linear, weights, basis.expansion(weights), posterior, system.rows.whiten)
 
     # The slope in the labels is the duals, so they cost no further sweep.
@@ -92,6 +92,37 @@ def scored(problem: Problem, segment: Segment, point: Point) -> Scored:
         regression=replace(linear.regression, covariance=None, penalty=None),
         whitener=whiten,
     )
+
+
+def _integrated(system: LowRankSystem) -> tuple[Float[Array, ""], Weights, LowRankPosterior]:
+    """The labels' negative log density without its constant, and the posterior of the weights."""
+    weights, posterior, normaliser = system.posterior()
+    squares = system.squared_residual(weights) + system.prior_squares(weights)
+    return (squares + system.sums.noise_log_determinant) / 2 + normaliser, weights, posterior
+
+
+def points_of(problem: Problem, segments: Segment, state: State) -> Point:
+    """Of every segment."""
+    shared = Shared.of(problem, state.weights)
+    return lax.map(lambda piece: shared.point(*piece), (segments, state.states))
+
+
+def linear_evidence(
+    problem: Problem, segments: Segment, points: Point
+) -> tuple[Float[Array, ""], Weights]:
+    """The `neg_log_evidence` and the `weights` of `scored`, for any number of coupled segments."""
+    basis, rest = problem.dynamics.basis(coupled=True), Shared.of(problem, None).problem
+    assert basis is not None
+    build = eqx.Partial(_regression_at, replace(rest, penalty=None))
+    count = segments.windows.count.astype(problem.scale.dtype)
+    system = LowRankSystem.of(basis, Segments(build, (segments, points), count, problem.penalty))
+    value, weights, _ = _integrated(system)
+    normalisers = lax.map(lambda piece: linearised(rest, *piece).normaliser(), (segments, points))
+    return value + normalisers.sum(), weights
+
+
+def _regression_at(problem: Problem, piece: tuple[Segment, Point]) -> LinearProblem:
+    return linearised(problem, *piece).regression
 
 
 @compiled
@@ -120,4 +151,4 @@ def regressions(problem: Problem, segments: Segment, state: State) -> Segments:
 
 
 def _regression(shared: Shared, piece: tuple[Segment, States]) -> LinearProblem:
-    return linearised(shared.problem, piece[0], shared.point(*piece)).regression
+    return _regression_at(shared.problem, (piece[0], shared.point(*piece)))

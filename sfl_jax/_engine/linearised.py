@@ -46,12 +46,21 @@ class AbstractLinearised(eqx.Module):
         assert self.regression.covariance is not None
         return self.regression.covariance.whitener()
 
+    def regression_without(self, rates: Float[Array, "points n"]) -> LinearProblem:
+        """For what a part of the field with these rates leaves of the labels."""
+        labels = (self.labels - self.windows.forcing(rates)) / self.label_units()
+        return replace(self.regression, labels=self._padded(labels))
+
     def normaliser(self) -> Float[Array, ""]:
         """What turns the Gaussian exponent of the labels into the density of the measurements."""
         # A label is a rate, so it changes by one over the step with the state that it predicts.
         unit = 2 * jnp.pi * self.windows.steps[:, None] ** 2 * self.label_units() ** 2
         logs = jnp.sum(jnp.log(unit), where=self.windows.valid[:, None])
         return logs / 2 + self.measurements.constant
+
+    def allowance(self) -> States:
+        """The diagonal of `Q` as the duals meet it: with the factor's jitter, if they use that."""
+        return self.process
 
     def label_units(self) -> Float[Array, "1 n"]:
         return jnp.ones_like(self.labels[:1])
@@ -135,10 +144,30 @@ class Coupled(AbstractLinearised):
         regression = replace(regression, penalty=problem.penalty)
         return cls(regression, windows, measurements, process, labels, point.jacobians)
 
+    def allowance(self) -> States:
+        if not self.is_exact():
+            return self.process
+        assert self.regression.covariance is not None
+        return self.process + self.regression.covariance.jitter()[: len(self.process), 0]
+
     def noise_with(self, jacobians: Jacobians) -> LinearProblem:
         """The same regression with the covariance that other Jacobians would give it."""
         root = self.measurements.root
         return _regression(self.windows, self.labels, jacobians, root, self.process)
+
+    def variances(self) -> States:
+        """Of the states given all the data: the diagonal of `Σ - Σ Dᵀ C⁻¹ D Σ`."""
+        root = self.measurements.root
+        identity = jnp.eye(root.shape[1], dtype=root.dtype)[None]
+        root = root[..., None] * identity if root.ndim == 2 else root
+
+        def log_determinant(factors: Array) -> Float[Array, ""]:
+            parts = self.windows, self.labels, self.jacobians, root @ factors, self.process
+            return replace(self, regression=_regression(*parts)).whitener().log_determinant(1)
+
+        # Each node's block of `rootᵀ Dᵀ C⁻¹ D root` is a slope of this, which takes one sweep.
+        explained = jax.grad(log_determinant)(jnp.broadcast_to(identity, root.shape)) / 2
+        return jnp.sum(root @ (identity - explained) * root, axis=2)
 
     def stacked(self, residuals: States) -> Columns:
         return self._padded(residuals).reshape(1, -1, 1)

@@ -16,7 +16,7 @@ from .._numerics.trees import replace
 from .._solvers.basis import Basis, NormalEquations
 from .._solvers.whitener import Whitener
 from .averaging import averaging_gradient, log_volume
-from .dynamics import Dynamics, Jacobians, jacobians
+from .dynamics import Dynamics, Given, Jacobians, jacobians
 from .grid import States
 from .linearised import Coupled
 from .measurements import outlier_weights
@@ -44,8 +44,16 @@ class Shared(NamedTuple):
         return _field_at(self.problem.dynamics, self.basis, weights, segment, states)
 
     def point(self, segment: Segment, states: States) -> Point:
-        slopes = self.field_at(segment, states, self.weights).jacobians
-        return Point(states, slopes, _outlier_weights(self.problem, segment.grid, states))
+        return self.point_and_rates(segment, states)[0]
+
+    def point_and_rates(self, segment: Segment, states: States) -> tuple[Point, Array]:
+        rates, slopes = self.field_at(segment, states, self.weights)
+        return Point(states, slopes, _outlier_weights(self.bare, segment.grid, states)), rates
+
+    @property
+    def bare(self) -> Problem:
+        """Without the field, which may cost more to evaluate than all the rest of a step."""
+        return replace(self.problem, dynamics=Dynamics(Given()))
 
 
 _basis, _outlier_weights = cold_program(Dynamics.basis), cold_program(outlier_weights)
@@ -74,11 +82,14 @@ class Local(NamedTuple):
     """A segment linearised about its states.
 
     Attributes:
+        rates: The field at the nodes.
+        linear: Its labels are for the whole field, the given part included.
         averaging_cost: See `averaging`.
     """
 
     segment: Segment
     point: Point
+    rates: Float[Array, "points n"]
     linear: Coupled | Separated
     whiten: Whitener
     averaging_cost: Scalar
@@ -86,15 +97,15 @@ class Local(NamedTuple):
     @classmethod
     def of(cls, shared: Shared, piece: tuple[Any, States]) -> "Local":
         segment = piece[0].built()
-        point = shared.point(segment, piece[1])
-        return cls(segment, point, *_factorised(shared.problem, segment, point))
+        point, rates = shared.point_and_rates(segment, piece[1])
+        return cls(segment, point, rates, *_factorised(shared.bare, segment, point))
 
 
 @compiled
 def _factorised(problem: Problem, segment: Segment, point: Point) -> tuple[Any, Whitener, Scalar]:
     linear = linearised(problem, segment, point)
     whiten, volume = linear.whitener(), log_volume(linear.windows, point.jacobians, problem.coupled)
-    return linear, whiten, whiten.log_determinant(len(whiten.own[0])) / 2 - volume
+    return linear, whiten, whiten.log_determinant(whiten.groups) / 2 - volume
 
 
 def equations(shared: Shared, local: Local) -> tuple[Any, None]:
@@ -103,7 +114,8 @@ def equations(shared: Shared, local: Local) -> tuple[Any, None]:
     if shared.averages:
         assert isinstance(local.linear, Coupled)
         by_jacobian = _averaging_gradient(local.linear, local.whiten, local.point.jacobians)
-    return _equations(shared.basis, shared.weights, local.linear, local.whiten, by_jacobian), None
+    field = shared.problem.dynamics.given, shared.basis, shared.weights
+    return _equations(*field, local.linear, local.whiten, by_jacobian), None
 
 
 _averaging_gradient = compiled(averaging_gradient)
@@ -111,14 +123,20 @@ _averaging_gradient = compiled(averaging_gradient)
 
 @compiled
 def _equations(
-    basis: Any, weights: Any, linear: Any, whiten: Whitener, by_jacobian: Jacobians | None
+    given: Given,
+    basis: Any,
+    weights: Any,
+    linear: Any,
+    whiten: Whitener,
+    by_jacobian: Jacobians | None,
 ) -> tuple[NormalEquations, Weights, Scalar]:
     def first_order(weights: Weights) -> Scalar:
         if by_jacobian is None:
             return jnp.zeros((), weights.dtype)
         return jnp.vdot(by_jacobian, jacobians(basis.expansion(weights), linear.windows.nodes))
 
-    sums = basis.rows(linear.regression, whiten).normal_equations()
+    regression = linear.regression_without(given(linear.windows.nodes))
+    sums = basis.rows(regression, whiten).normal_equations()
     return sums, jax.grad(first_order)(weights), linear.regression.count
 
 
@@ -136,15 +154,16 @@ class Totals(NamedTuple):
 
 def proposal(shared: Shared, local: Local, weights: Weights | None) -> tuple[Totals, Any]:
     """The likeliest states under the new weights, and the duals of the equations there."""
-    rates = shared.field_at(local.segment, local.point.states, weights).rates
-    return _proposal(shared.problem, local, rates)
+    rates = local.rates
+    if weights is not None:
+        rates = shared.field_at(local.segment, local.point.states, weights).rates
+    return _proposal(shared.bare, local, rates)
 
 
 @compiled
 def _proposal(problem: Problem, local: Local, rates: Array) -> tuple[Totals, tuple[States, States]]:
-    segment, point, linear, whiten, averaging_cost = local
-    learned = rates - problem.dynamics.given(linear.windows.nodes)
-    residuals = linear.labels - linear.windows.forcing(learned)
+    segment, point, _, linear, whiten, averaging_cost = local
+    residuals = linear.labels - linear.windows.forcing(rates)
     duals = linear.duals(residuals, whiten)
     target, active = linear.states(duals), segment.grid.active[:, None]
     # Uncoupled states have the determinant of their own equations, so they need those squares.
@@ -163,19 +182,29 @@ def objective(
 ) -> tuple[Scalar, None]:
     """After a share of the step, without the weights' prior. A share of `None` is the start."""
     segment, point = local.segment, local.point
-    states = point.states if share is None else point.states + share * (target - point.states)
-    rates = shared.field_at(segment, states, weights).rates
-    value = _augmented(shared.problem, local, rates, states, duals)
+    states, rates = point.states, local.rates
+    if share is not None:
+        states = states + share * (target - states)
+        rates = shared.field_at(segment, states, weights).rates
+    value = _augmented(shared.bare, local, rates, states, duals)
     if shared.averages and share is not None:
         moved = point._replace(jacobians=shared.field_at(segment, point.states, weights).jacobians)
-        value += _factorised(shared.problem, segment, moved)[2] - local.averaging_cost
+        value += _factorised(shared.bare, segment, moved)[2] - local.averaging_cost
     return value, None
+
+
+def tried_proposal(shared: Shared, local: Local, weights: Weights | None) -> tuple[Any, Any]:
+    """The proposal, with the objective before it and after all of it."""
+    totals, own = proposal(shared, local, weights)
+    before = objective(shared, local, shared.weights, None, *own)[0]
+    after = objective(shared, local, weights, jnp.ones_like(before), *own)[0]
+    return (totals, before, after), own
 
 
 def _misfit(problem: Problem, local: Local, states: States, duals: States) -> Scalar:
     """The cost of the measurements, and that of the process noise which the duals stand for."""
     measured = local.linear.measurements.cost(problem, local.segment.grid, local.point, states)
-    return measured + jnp.vdot(duals, local.linear.process * duals) / 2
+    return measured + jnp.vdot(duals, local.linear.allowance() * duals) / 2
 
 
 @cold_program
@@ -189,6 +218,6 @@ def _augmented(
     what it would cost to mend by moving the states. Where process noise is large, the two agree.
     """
     linear, windows = local.linear, local.linear.windows
-    missed = windows.label_map(states) - windows.forcing(rates) - linear.process * duals
+    missed = windows.label_map(states) - windows.forcing(rates) - linear.allowance() * duals
     mending = jnp.sum(local.whiten(linear.stacked(missed)) ** 2) / 2
     return _misfit(problem, local, states, duals) + jnp.vdot(duals, missed) + mending

@@ -1,6 +1,6 @@
 """Nodes for the engine, and a first guess of the states there, under any transformation."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,8 @@ def place_nodes(
 
     is_complete = jnp.all(jnp.isfinite(direct) | ~present[order, None])
     known = (grid.counts > 0) if is_direct else jnp.zeros(grid.chain.xs.shape, bool)
-    path = lax.cond(is_complete, lambda: grid.chain.xs, lambda: _followed(grid.chain, known, field))
+    stretches = len(data) + len(known) // SEGMENT_ROWS
+    path = _followed(grid.chain, known, field, stretches, ~is_complete)
     grid = replace(grid, chain=replace(grid.chain, xs=lax.stop_gradient(path)))
     grids = grid.segments(min(len(grid.measured), SEGMENT_ROWS))
     return Nodes(grid, lax.map(jax.checkpoint(lambda one: Segment.of(one, stencil)), grids), order)
@@ -92,19 +93,30 @@ def _despiked(xs: States, linked: Array) -> States:
     return jnp.clip(xs, jnp.minimum(left, right), jnp.maximum(left, right))
 
 
-def _followed(chain: Chain, known: Array, field: Rates) -> States:
-    """Follow the field from each measurement to the next: a better start than straight lines."""
-    chain = lax.stop_gradient(chain)
+def _followed(chain: Chain, known: Array, field: Rates, stretches: int, is_needed: Array) -> States:
+    """Follow the field from each measurement to the next: a better start than straight lines.
+
+    The stretches of linked nodes, of which there are at most `stretches`, advance side by side.
+    """
+    chain, last = lax.stop_gradient(chain), len(chain.xs) - 1
     # A path that leaves this far behind has blown up.
     limit = 1e3 * jnp.abs(chain.xs).max() + 1e3
 
-    def advance(predicted: Array, k: Array) -> tuple[Array, Any]:
-        follows = chain.linked[k - 1] & jnp.all(jnp.abs(predicted) < limit) & ~known[k]
-        x = jnp.where(follows, predicted, chain.xs[k])
-
+    def predict(x: Array, u: Array, step: Array) -> Array:
         def rate(_: Array, x: Array) -> Array:
-            return lax.stop_gradient(field(Points(x[None], chain.us[k, None]))[0])
+            return lax.stop_gradient(field(Points(x[None], u[None]))[0])
 
-        return runge_kutta_step(rate, jnp.zeros_like(x[0]), x, chain.steps[k]), x
+        return runge_kutta_step(rate, jnp.zeros_like(step), x, step)
 
-    return lax.scan(advance, chain.xs[0], jnp.arange(len(chain.xs)))[1]
+    def advance(now: tuple[Array, Array, States]) -> tuple[Array, Array, States]:
+        k, x, path = now
+        predicted = jax.vmap(predict)(x, chain.us[k], chain.steps[k])
+        is_sound = chain.linked[k] & jnp.all(jnp.abs(predicted) < limit, axis=1)
+        k = jnp.where(chain.linked[k], k + 1, last)
+        x = jnp.where(is_sound[:, None] & ~known[k], predicted, chain.xs[k])
+        return k, x, path.at[jnp.where(is_sound, k, last + 1)].set(x, mode="drop")
+
+    is_head = chain.linked & ~jnp.roll(chain.linked, 1)
+    (heads,) = jnp.nonzero(is_head & is_needed, size=stretches, fill_value=last)
+    start = heads, chain.xs[heads], chain.xs
+    return lax.while_loop(lambda now: chain.linked[now[0]].any(), advance, start)[2]

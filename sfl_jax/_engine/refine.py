@@ -18,9 +18,10 @@ from .._solvers import AbstractSolver, LowRank, Noise, Penalty, default_solver
 from .._solvers.centres import farthest_points
 from .dynamics import Dynamics, Given, nearest_weights
 from .estimate import estimate
-from .evidence import regressions
+from .evidence import Hyperparameters, regressions
 from .nodes import place_nodes
-from .problem import Problem, Segment
+from .problem import Problem, Segment, State
+from .tune import tuned
 
 # The states are estimated in a basis with at most this many centres, whatever the final solver.
 _MOST_CENTRES = 256
@@ -37,6 +38,7 @@ def refine(
     solver: AbstractSolver | None = None,
     nodes_per_sample: int | None = None,
     max_steps: int = 200,
+    tune: bool = False,
 ) -> Field:
     """Improve a field by estimating the true states together with it.
 
@@ -56,6 +58,9 @@ def refine(
         nodes_per_sample: The budget of nodes; long intervals get more of them. By default 2,
             and with held inputs enough for the stencil to fit inside each interval.
         max_steps: Gauss-Newton steps before giving up.
+        tune: Also move the noise levels, the kernel's hyperparameters and the arrays of `known`
+            to raise the evidence, under a weak prior about their start. The result holds them.
+            A source of noise that is zero stays zero.
     """
     check_match(field, data)
     if not isinstance(field.recipe.filter, Tikhonov | None):
@@ -69,7 +74,7 @@ def refine(
     if penalty is not None:
         check_penalty(penalty, field.expansion.centres)
         field = replace(field, recipe=replace(field.recipe, penalty=penalty))
-    refined = _refine(data, field.widened(), noise, solver, nodes_per_sample, max_steps)
+    refined = _refine(data, field.widened(), noise, solver, nodes_per_sample, max_steps, bool(tune))
     raise_on_failure(refined.status)
     return refined
 
@@ -95,6 +100,7 @@ def _refine(
     solver: AbstractSolver | None,
     budget: int | None,
     max_steps: int,
+    tune: bool,
 ) -> Field:
     field, noise = as_dtype((field, noise), data.xs.dtype)
     noise.check_states(len(field.state_names))
@@ -122,11 +128,15 @@ def _refine(
 
     some = windows.nodes[:: len(windows.nodes) // _FITTED_NODES + 1]
     start: Any = constant((dynamics.basis(True), field.expansion, some))
-    weights = nearest_weights(*start)
-    state, converged = estimate(problem, nodes.segments, nodes.guess, weights, max_steps)
+    state = State(nodes.guess, nearest_weights(*start))
+    if tune:
+        problem, state, converged = tuned(problem, nodes.segments, state, max_steps)
+    else:
+        state, converged = estimate(problem, nodes.segments, state, max_steps)
+    hyper = Hyperparameters.of(problem)
     states = state.states.reshape(-1, len(field.scale))[: segments.grid.counts[..., 0].size]
     state = state._replace(states=states.reshape(segments.grid.chain.xs.shape))
-    system = solver.assemble_segments(regressions(problem, segments, state), field.kernel)
+    system = solver.assemble_segments(regressions(problem, segments, state), hyper.kernel)
     solution = system.solve(filter)
     status = first_failure(
         data.status,
@@ -138,9 +148,10 @@ def _refine(
     return replace(
         field,
         expansion=solution.expansion,
+        known=hyper.known,
         posterior=solution.posterior,
         status=status,
-        recipe=replace(field.recipe, noise=noise, solver=solver, penalty=penalty),
+        recipe=replace(field.recipe, noise=hyper.noise, solver=solver, penalty=penalty),
         report=None,
         input_mode=data.input_mode,
     )

@@ -1,7 +1,7 @@
 """The states under a given field, and the likelihood with the states integrated out."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ from .._stencils import CentredAdams
 from .dynamics import Dynamics, Given
 from .estimate import estimate
 from .nodes import Nodes, place_nodes
+from .posterior import deviations_at
 from .problem import Problem, State
 from .refine import check_match
 from .separated import MOST_COUPLED_STATES
@@ -75,6 +76,32 @@ class _Task(NamedTuple):
         return cls(data, as_module(field), noise, as_module(observe), start, budget)
 
 
+@overload
+def smooth(
+    model: Any,
+    data: Trajectories,
+    *,
+    std: Literal[False] = False,
+    noise: Noise | None = None,
+    observe: Any = None,
+    start: Any = None,
+    nodes_per_sample: int | None = None,
+) -> Trajectories: ...
+
+
+@overload
+def smooth(
+    model: Any,
+    data: Trajectories,
+    *,
+    std: Literal[True],
+    noise: Noise | None = None,
+    observe: Any = None,
+    start: Any = None,
+    nodes_per_sample: int | None = None,
+) -> tuple[Trajectories, Float[Array, "runs time n"]]: ...
+
+
 def smooth(
     model: Field | Callable[..., Any],
     data: Trajectories,
@@ -83,7 +110,8 @@ def smooth(
     observe: Callable[..., Any] | None = None,
     start: ArrayLike | None = None,
     nodes_per_sample: int | None = None,
-) -> Trajectories:
+    std: bool = False,
+) -> Trajectories | tuple[Trajectories, Float[Array, "runs time n"]]:
     """The most probable path through `data` under a model: every state at every time.
 
     It removes noise and outliers, fills missing entries, and supplies the velocities and hidden
@@ -97,10 +125,12 @@ def smooth(
         start: A guess of the first state, or of each run's. A function needs it if some states
             are not columns of the data. The result does not depend on it, if it is near enough.
         nodes_per_sample: As in `refine`; 4 by default.
+        std: Return a pair: the path, and the standard deviation of each entry of its `xs`. That
+            takes the model and the noise as exact. It handles up to 24 states.
     """
-    smoothed = smoothed_if_possible(model, data, noise, observe, start, nodes_per_sample)
+    smoothed, deviations = _smoothed(model, data, noise, observe, start, nodes_per_sample, std)
     raise_on_failure(smoothed.status)
-    return smoothed
+    return smoothed if deviations is None else (smoothed, deviations)
 
 
 def smoothed_if_possible(
@@ -112,16 +142,23 @@ def smoothed_if_possible(
     budget: int | None = None,
 ) -> Trajectories:
     """Where the search did not converge, this has that status and the best path that it found."""
+    return _smoothed(model, data, noise, observe, start, budget, False)[0]
+
+
+def _smoothed(
+    model: Any, data: Trajectories, noise: Any, observe: Any, start: Any, budget: Any, std: bool
+) -> tuple[Trajectories, Array | None]:
     task = _Task.checked(data, model, noise, observe, start, 4 if budget is None else budget)
     # A model's weights may cancel. A user's function may hold tracers, and has its own precision.
     wide = isinstance(model, Field) and not (is_traced(task) or is_staging()) and has_float64()
     with jax.enable_x64(wide or jax.dtypes.canonicalize_dtype(float) == np.float64):
-        xs, status = _smooth(task._replace(data=as_dtype(data, np.float64)) if wide else task)
-        xs = np.asarray(xs, data.xs.dtype) if wide else xs
+        task = task._replace(data=as_dtype(data, np.float64)) if wide else task
+        values, status = _smooth(task, bool(std))
+        xs, deviations = as_dtype(jax.device_get(values), data.xs.dtype) if wide else values
     own = data.state_names if observe is None else ()
     names = (*own, *(f"x{k}" for k in range(len(own), xs.shape[-1])))
     names = model.state_names if isinstance(model, Field) else names
-    return replace(data, xs=xs, status=status, state_names=names)
+    return replace(data, xs=xs, status=status, state_names=names), deviations
 
 
 def neg_log_likelihood(
@@ -178,7 +215,7 @@ def _estimated(task: _Task) -> tuple[Problem, Nodes, State, Array]:
         units=scale if is_many else None,
         loosest_tie=_LOOSEST_TIE,
     )
-    state, converged = estimate(problem, nodes.segments, nodes.guess, None, _MOST_STEPS)
+    state, converged = estimate(problem, nodes.segments, State(nodes.guess, None), _MOST_STEPS)
     statuses += [
         failure_unless(nodes.segments.windows.valid.any() & data.mask.any(), Status.NO_WINDOWS),
         failure_unless(converged, Status.STATES_NOT_CONVERGED),
@@ -196,9 +233,15 @@ def _spread(nodes: Nodes) -> Float[Array, " n"]:
 
 @compiled
 @isolated
-def _smooth(task: _Task) -> tuple[Array, Array]:
-    _, nodes, state, status = _estimated(task)
-    return nodes.at_samples(state.states, task.data), status
+def _smooth(task: _Task, std: bool) -> tuple[tuple[Array, Array | None], Array]:
+    problem, nodes, state, status = _estimated(task)
+    xs = nodes.at_samples(state.states, task.data)
+    if not std:
+        return (xs, None), status
+    if not problem.coupled:
+        raise ValueError(f"`std=True` takes up to {MOST_COUPLED_STATES} states. Leave it out.")
+    deviations = jnp.where(status == 0, deviations_at(problem, nodes.segments, state), jnp.nan)
+    return (xs, nodes.at_samples(deviations, task.data)), status
 
 
 @compiled

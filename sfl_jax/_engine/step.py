@@ -15,7 +15,7 @@ from .._numerics.trees import is_traced, shapes_of
 from .._solvers import Expansion, LinearProblem
 from .._solvers.basis import Basis, NormalEquations
 from .._solvers.low_rank import LowRankPosterior, LowRankSystem, segments_at_once
-from .local import Local, Scalar, Shared, equations, objective, proposal
+from .local import Local, Scalar, Shared, equations, objective, proposal, tried_proposal
 from .problem import Problem, State
 
 # One step expects the averaging cost to fall by at most half this many nats for each equation.
@@ -54,24 +54,36 @@ def step(
         search: If false, the whole step is taken untried, and the result is differentiable.
     """
     shared = Shared.of(problem, state.weights, averages)
-    over_segments = _folder(shared, zipped(segments, state.states))
+    pieces = zipped(segments, state.states)
+    is_stored = length(pieces) == 1 and not isinstance(pieces, HostStack)
+    over_segments = (_on_the_only if is_stored else _on_each)(shared, pieces)
     solved = _Solved(None, None, None, 0.0, 0.0)
     if shared.basis is not None:
         solved = _solve(shared, *over_segments(equations, (), ())[0])
-    totals, (target, duals) = over_segments(proposal, (solved.weights,), ())
+    before = after = None
+    if search and not is_stored:  # Most steps are kept whole, and then need no further pass.
+        (totals, before, after), own = over_segments(tried_proposal, (solved.weights,), ())
+    else:
+        totals, own = over_segments(proposal, (solved.weights,), ())
+    target = own[0]
 
     def partly(share: Any) -> tuple[Weights | None, Any]:
         return _partly(state.weights, solved, share)
 
-    def value_after(share: Any) -> Scalar:
+    def value_after(share: Any, known: Scalar | None = None) -> Scalar:
         weights, prior = partly(zero if share is None else share)
-        return prior + over_segments(objective, (weights, share), (target, duals))[0]
+        if known is None:
+            known = over_segments(objective, (weights, share), own)[0]
+        return prior + known
 
     zero, share = np.arange(2, dtype=target.dtype)
     start = value = promised = totals.promised + partly(share)[1] + solved.averaging
     if search:
-        start = value_after(None)
-        share, value = backtrack(value_after, start, start - promised, totals.entries)
+        start, whole = (
+            value_after(None, before),
+            None if after is None else value_after(share, after),
+        )
+        share, value = backtrack(value_after, start, start - promised, totals.entries, whole)
     # Streamed states stay on the host.
     share = share if is_traced(share) else cast(Scalar, np.asarray(share))
     weights, _ = partly(share)
@@ -100,23 +112,31 @@ class _OnSegment(NamedTuple):
         return self.work(shared, Local.of(shared, piece[0]), *arguments, *piece[1])
 
 
-def _folder(shared: Shared, pieces: Any) -> Callable[..., Any]:
+def _on_each(shared: Shared, pieces: Any) -> Callable[..., Any]:
     """A function of some work, its arguments, and stacks with an argument for each segment.
 
-    Several segments are linearised anew in each pass, so that none has to be stored.
+    The segments are linearised anew in each pass, so that none has to be stored.
     """
-    if length(pieces) > 1 or isinstance(pieces, HostStack):
-        at_once = segments_at_once(shapes_of(_outline, shared, first(pieces)), shared.basis)
-        return lambda work, arguments, stacks: fold(
-            _OnSegment(work), (shared, arguments), zipped(pieces, stacks), at_once
-        )
+    at_once = side_by_side(shared, pieces)
+    return lambda work, arguments, stacks: fold(
+        _OnSegment(work), (shared, arguments), zipped(pieces, stacks), at_once
+    )
+
+
+def _on_the_only(shared: Shared, pieces: Any) -> Callable[..., Any]:
+    """Likewise for a single segment, which is linearised once."""
     local = Local.of(shared, first(pieces))
 
-    def on_the_only(work: Callable[..., Any], arguments: Any, stacks: Any) -> Any:
+    def over(work: Callable[..., Any], arguments: Any, stacks: Any) -> Any:
         total, own = work(shared, local, *arguments, *first(stacks))
         return total, jax.tree.map(lambda x: (x if is_traced(x) else np.asarray(x))[None], own)
 
-    return on_the_only
+    return over
+
+
+def side_by_side(shared: Shared, pieces: Any) -> int:
+    """How many segments, each paired with its states, the device should take at once."""
+    return segments_at_once(shapes_of(_outline, shared, first(pieces)), shared.basis)
 
 
 def _outline(shared: Shared, piece: Any) -> LinearProblem:

@@ -11,59 +11,63 @@ from jaxtyping import Array
 
 from .trees import precise
 
-_SMALLEST_STEP = 1 / 16
 
-
-def _iterate(update: Callable[[Array], Array], start: Array, limit: Array, steps: int) -> Any:
-    """Move towards `update`, by a share that halves whenever the last move is undone."""
+@precise
+def _least_residual(
+    times: Callable[[Array], Array], rhs: Array, tolerance: float, steps: int, memory: int
+) -> Array:
+    """Solve by generalised conjugate residuals, which remember the last `memory` directions."""
+    # Squares then neither overflow nor underflow.
+    size = jnp.maximum(jnp.abs(rhs).max(), jnp.finfo(rhs.dtype).tiny)
+    rhs = rhs / size
 
     def unfinished(state: tuple[Array, ...]) -> Array:
-        _, _, size, _, count = state
-        return (size > limit) & (count < steps)
+        return (state[1] @ state[1] > tolerance**2 * (rhs @ rhs)) & (state[3] < steps)
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        x, previous, _, share, count = state
-        move = update(x) - x
-        overshot = jnp.vdot(move, previous) < -0.3 * jnp.vdot(previous, previous)
-        share = jnp.clip(share * jnp.where(overshot, 0.5, 1.25), _SMALLEST_STEP, 1)
-        return x + share * move, move, _rms(move), share, count + 1
+        x, residual, earlier, count = state
+        pair = jnp.stack([residual, times(residual)])  # A direction and its image.
+        for _ in range(2):  # One pass would leave rounding errors of the size that it removes.
+            pair -= jnp.tensordot(earlier[:, 1] @ pair[1], earlier, 1)
+        pair /= jnp.maximum(jnp.linalg.norm(pair[1]), jnp.finfo(rhs.dtype).tiny ** 0.5)
+        move = (pair[1] @ residual) * pair
+        return x + move[0], residual - move[1], earlier.at[count % memory].set(pair), count + 1
 
-    size, share = jnp.asarray([jnp.inf, 1], start.dtype)
-    state = (start, jnp.zeros_like(start), size, share, jnp.zeros((), jnp.int32))
-    x, _, size, _, _ = lax.while_loop(unfinished, advance, state)
-    return x, size
-
-
-def _rms(x: Array) -> Array:
-    return jnp.sqrt(jnp.mean(x**2))
+    earlier = jnp.zeros((memory, 2, len(rhs)), rhs.dtype)
+    start = jnp.zeros_like(rhs), rhs, earlier, jnp.zeros((), jnp.int32)
+    x, residual, _, _ = lax.while_loop(unfinished, advance, start)
+    return size * (x + residual)
 
 
 def at_fixed_point(
-    update: Callable[[Array], Array], found: Array, tolerance: float, steps: int
+    update: Callable[[Array], Array], found: Array, tolerance: float, steps: int, memory: int = 4
 ) -> Array:
-    """`found`, which solves `x = update(x)`, with the derivative of that solution."""
+    """`found`, which solves `x = update(x)`, with the derivative of that solution.
+
+    Args:
+        memory: About how many directions `update` fails to contract quickly.
+    """
     # Unlike `lax.custom_root`, this traces the derivative only if someone asks for it.
     closure = eqx.filter_closure_convert(update, found)
-    return _solution(closure, lax.stop_gradient(found), tolerance=tolerance, steps=steps)
+    return _solution(closure, lax.stop_gradient(found), limits=(tolerance, steps, memory))
 
 
 @eqx.filter_custom_jvp
-def _solution(update: Any, found: Array, *, tolerance: float, steps: int) -> Array:
+def _solution(update: Any, found: Array, *, limits: tuple[float, int, int]) -> Array:
     return found
 
 
 @_solution.def_jvp
 @precise
-def _solution_jvp(primals: Any, tangents: Any, *, tolerance: float, steps: int) -> Any:
-    x = _solution(*primals, tolerance=tolerance, steps=steps)
+def _solution_jvp(primals: Any, tangents: Any, *, limits: tuple[float, int, int]) -> Any:
+    x = _solution(*primals, limits=limits)
     update, change = primals[0], tangents[0]
     moved, still = eqx.partition(update, jax.tree.map(lambda _, t: t is not None, update, change))
     _, slope = jax.linearize(lambda moved, x: eqx.combine(moved, still)(x), moved, x)
     at_rest = jax.tree.map(jnp.zeros_like, moved)
 
-    def solve(matvec: Callable[[Array], Array], rhs: Array) -> Array:
-        # What `matvec` leaves of a vector is the slope of `update`, so this contracts as fast.
-        return _iterate(lambda v: v - matvec(v) + rhs, rhs, tolerance * _rms(rhs), steps)[0]
+    def solve(times: Callable[[Array], Array], rhs: Array) -> Array:
+        return _least_residual(times, rhs, *limits)
 
     rhs = slope(change, jnp.zeros_like(x))
     return x, lax.custom_linear_solve(lambda v: v - slope(at_rest, v), rhs, solve, solve)

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from .trees import aligned, precise, times
@@ -100,24 +102,43 @@ def identity_like(matrix: Array) -> Array:
     return jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
 
 
-@jax.custom_jvp
 def inverse_cholesky(matrix: Stack) -> Stack:
     """`L⁻¹` for `matrix = L Lᵀ`. Its derivative takes matrix products only."""
-    return _inverse_cholesky(matrix)
+    return _inverse_cholesky.bind(matrix)
 
 
-_inverse_cholesky = _looped_on_cpu(
-    lambda a: jax.scipy.linalg.solve_triangular(
-        lax.linalg.cholesky(a, symmetrize_input=False), identity_like(a), lower=True
-    )
-)
+def _inverse_factors(stack: Stack) -> Stack:
+    def one(matrix: Array) -> Array:
+        factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return jax.scipy.linalg.solve_triangular(factor, identity_like(matrix), lower=True)
+
+    return map_stack(one, stack)
 
 
-@inverse_cholesky.defjvp
+def _lower_inverse_cholesky(context: Any, stack: Any) -> Any:
+    # A float64 part of a float32 program is lowered after it has left its context.
+    with jax.enable_x64(context.avals_in[0].dtype == jnp.float64):
+        return mlir.lower_fun(_inverse_factors, multiple_results=False)(context, stack)
+
+
 @precise
-def _inverse_cholesky_jvp(primals: tuple[Stack], tangents: tuple[Stack]) -> tuple[Stack, Stack]:
+def _inverse_cholesky_jvp(primals: Any, tangents: Any) -> tuple[Stack, Stack]:
     inverse = inverse_cholesky(*primals)
     return inverse, -_half_lower(inverse @ tangents[0] @ inverse.mT) @ inverse
+
+
+def _inverse_cholesky_batch(stacks: Any, axes: Any) -> tuple[Array, int]:
+    stacks = jnp.moveaxis(stacks[0], axes[0], 0)
+    return inverse_cholesky(stacks.reshape(-1, *stacks.shape[2:])).reshape(stacks.shape), 0
+
+
+# A primitive, because JAX 0.10 drops a `custom_jvp` in a loop after the first derivative.
+_inverse_cholesky = Primitive("inverse_cholesky")
+_inverse_cholesky.def_impl(jax.jit(_inverse_factors))
+_inverse_cholesky.def_abstract_eval(lambda stack: stack)
+mlir.register_lowering(_inverse_cholesky, _lower_inverse_cholesky)
+ad.primitive_jvps[_inverse_cholesky] = _inverse_cholesky_jvp
+batching.primitive_batchers[_inverse_cholesky] = _inverse_cholesky_batch
 
 
 @precise

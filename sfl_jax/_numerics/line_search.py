@@ -29,6 +29,7 @@ def backtrack(
     start: Scalar,
     promise: Scalar,
     terms: Scalar,
+    whole: Scalar | None = None,
 ) -> tuple[Scalar, Scalar]:
     """The share of the step and the objective there. The share is zero if nothing is lower.
 
@@ -38,6 +39,7 @@ def backtrack(
         start: The objective at a share of zero.
         promise: The fall that is expected of the whole step.
         terms: How many numbers of order one the objective sums, which sets its rounding error.
+        whole: The objective after the whole step, if that is known already.
     """
 
     def attempt(now: _Search) -> _Search:
@@ -45,11 +47,12 @@ def backtrack(
 
     zero, one = np.arange(2, dtype=start.dtype)
     now = _Search(one, zero, start, np.zeros((), bool))
+    now = now if whole is None else _next(now, whole, start, promise, terms)
     if is_traced(start):
         now = lax.while_loop(lambda now: ~now.is_done, attempt, now)
     else:  # The objective may then stream its data from the host.
-        while not now.is_done:
-            now = jax.device_get(attempt(now))
+        while not (now := jax.device_get(now)).is_done:
+            now = attempt(now)
     return now.best_share, now.best_value
 
 

@@ -5,20 +5,20 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
+from .._numerics import device
 from .._numerics.band import pad_axis
-from .._numerics.linalg import Stack, diagonal, inverse_cholesky, self_product
+from .._numerics.linalg import Stack, self_product
 from .._numerics.trees import precise
+from .._numerics.tridiagonal import Blocks, Cyclic, Sequential, Stacked, previous_blocks
 
-Blocks = Float[Array, "blocks #groups size size"]
 Columns = Float[Array, "#groups rows columns"]
 
 
 class Whitener(eqx.Module):
-    """`L⁻¹` for a covariance `C = L Lᵀ`. Block `b` of `L⁻¹ x` is `own x_b - carried (L⁻¹ x)_b-1`.
+    """`L⁻¹` for a covariance `C = L Lᵀ`. Its last block may end in rows of the identity.
 
     Attributes:
         diagonal: The blocks on the diagonal of `C`.
@@ -27,44 +27,32 @@ class Whitener(eqx.Module):
 
     diagonal: Blocks
     left: Blocks
-    own: Blocks
-    carried: Blocks
+    factor: Sequential | Cyclic
 
     @classmethod
     def of(cls, diagonal: Blocks, left: Blocks) -> "Whitener":
-        def factor(previous: Array, blocks: tuple[Array, Array]) -> tuple[Array, tuple]:
-            link = blocks[1] @ previous.mT
-            inverse = inverse_cholesky(blocks[0] - link @ link.mT)
-            return inverse, (inverse, link)
+        """A CPU pays for arithmetic, and an accelerator for each step that waits for another."""
+        kind = Sequential if device.platform() == "cpu" else Cyclic
+        return cls(diagonal, left, kind.of(diagonal, left))
 
-        own, links = lax.scan(factor, jnp.zeros_like(diagonal[0]), (diagonal, left))[1]
-        return cls(diagonal, left, own, own @ links)
+    @property
+    def groups(self) -> int:
+        return self.diagonal.shape[1]
 
     def __call__(self, columns: Columns) -> Columns:
-        def advance(previous: Array, block: tuple[Array, ...]) -> tuple[Array, Array]:
-            current = block[0] @ block[2] - block[1] @ previous
-            return current, current
-
-        return self._sweep(advance, self.carried, columns, reverse=False)
+        return _joined(self.factor.times(self._stacked(columns)), columns)
 
     def transposed(self, columns: Columns) -> Columns:
-        def retreat(later: Array, block: tuple[Array, ...]) -> tuple[Array, Array]:
-            current = block[2] - block[1] @ later
-            return current, block[0].mT @ current
+        return _joined(self.factor.transposed_times(self._stacked(columns)), columns)
 
-        return self._sweep(retreat, _next(self.carried).mT, columns, reverse=True)
-
-    def _sweep(self, step: Any, links: Blocks, columns: Columns, reverse: bool) -> Columns:
-        groups = max(len(columns), self.own.shape[1])
-        stacked = self._stacked(columns)
-        start = jnp.zeros((groups, *stacked.shape[2:]), stacked.dtype)
-        return _joined(lax.scan(step, start, (self.own, links, stacked), reverse=reverse)[1])
-
-    def _stacked(self, columns: Columns) -> Float[Array, "blocks groups size columns"]:
-        return columns.reshape(len(columns), len(self.own), -1, columns.shape[2]).swapaxes(0, 1)
+    def _stacked(self, columns: Columns) -> Stacked:
+        (count, _, size, _), (groups, rows, width) = self.diagonal.shape, columns.shape
+        columns = pad_axis(columns, count * size - rows, axis=1)
+        stacked = columns.reshape(groups, count, size, width).swapaxes(0, 1)
+        return jnp.broadcast_to(stacked, (count, max(groups, self.groups), size, width))
 
     def group(self, index: Array) -> "Whitener":
-        return jax.tree.map(lambda blocks: blocks[:, index % blocks.shape[1], None], self)
+        return jax.tree.map(lambda blocks: blocks[:, index % self.groups, None], self)
 
     def solve(self, columns: Columns) -> Columns:
         """`C⁻¹ columns`."""
@@ -76,19 +64,11 @@ class Whitener(eqx.Module):
 
     def log_determinant(self, groups: int) -> Float[Array, ""]:
         """Of the covariance, when it is repeated as needed to cover `groups` groups."""
-        return _log_determinant(self) * (groups // self.own.shape[1])
+        return _log_determinant(self) * (groups // self.groups)
 
     def inverse_blocks(self) -> tuple[Blocks, Blocks]:
-        """The `diagonal` and `left` blocks of `C⁻¹`, by Takahashi's recurrence."""
-        identity = jnp.eye(self.own.shape[-1], dtype=self.own.dtype)[None]
-
-        def retreat(later: Array, link: Array) -> tuple[Array, Array]:
-            current = identity + link.mT @ later @ link
-            return current, current
-
-        inner = lax.scan(retreat, jnp.zeros_like(self.own[0]), _next(self.carried), reverse=True)[1]
-        half = self.own.mT @ inner
-        return half @ self.own, -half @ (self.carried @ _previous(self.own))
+        """The `diagonal` and `left` blocks of `C⁻¹`."""
+        return self.factor.inverse_blocks()
 
 
 class Unweighted(eqx.Module):
@@ -112,16 +92,9 @@ class Unweighted(eqx.Module):
 AnyWhitener = Whitener | Unweighted
 
 
-def _next(blocks: Array) -> Array:
-    return pad_axis(blocks[1:], 1)
-
-
-def _previous(blocks: Array) -> Array:
-    return pad_axis(blocks[:-1], 0, 1)
-
-
-def _joined(stacked: Float[Array, "blocks groups size columns"]) -> Columns:
-    return stacked.swapaxes(0, 1).reshape(stacked.shape[1], -1, stacked.shape[3])
+def _joined(stacked: Stacked, like: Columns) -> Columns:
+    joined = stacked.swapaxes(0, 1).reshape(stacked.shape[1], -1, stacked.shape[3])
+    return joined[:, : like.shape[1]]
 
 
 @jax.custom_jvp
@@ -137,9 +110,9 @@ def _products_jvp(primals: tuple[Whitener, Columns], tangents: Any) -> tuple[Sta
     change = jnp.zeros_like(solved) if isinstance(d_columns, SymbolicZero) else d_columns
     stacked = whiten._stacked(solved)
     if not isinstance(d_noise.diagonal, SymbolicZero):
-        change -= _joined((d_noise.diagonal / 2) @ stacked)
+        change -= _joined((d_noise.diagonal / 2) @ stacked, solved)
     if not isinstance(d_noise.left, SymbolicZero):
-        change -= _joined(d_noise.left @ _previous(stacked))
+        change -= _joined(d_noise.left @ previous_blocks(stacked), solved)
     half = solved.mT @ change
     return self_product(whitened), half + half.mT
 
@@ -149,7 +122,7 @@ _products.defjvp(precise(_products_jvp), symbolic_zeros=True)
 
 @jax.custom_jvp
 def _log_determinant(whiten: Whitener) -> Float[Array, ""]:
-    return -2 * jnp.log(diagonal(whiten.own)).sum()
+    return whiten.factor.log_determinant()
 
 
 @_log_determinant.defjvp

@@ -17,18 +17,22 @@ SENSORS = np.array([[1.0, 0.5]])
 TS, XS = truth.runs(count=2, samples=24, duration=5.0, noise=0.05)
 
 
+def discretised(step, process):
+    """The flow over one step and, by Van Loan's formula, the noise that it gathers."""
+    blocks = expm(step * np.block([[-MATRIX, process**2 * np.eye(2)], [0 * MATRIX, MATRIX.T]]))
+    return blocks[2:, 2:].T, blocks[2:, 2:].T @ blocks[:2, 2:]
+
+
 def linear_gaussian(ts, ys, sensors, measurement, process):
     """The exact negative log likelihood and smoothed states, under a very wide first state."""
     wide, count = 1e5, len(ts)
     covariance = np.zeros((count, 2, count, 2))
     covariance[0, :, 0] = wide * np.eye(2)
     for k, step in enumerate(np.diff(ts)):
-        # Van Loan's formula for the noise that one step gathers.
-        blocks = expm(step * np.block([[-MATRIX, process**2 * np.eye(2)], [0 * MATRIX, MATRIX.T]]))
-        flow = blocks[2:, 2:].T
+        flow, added = discretised(step, process)
         covariance[k + 1, :, : k + 1] = np.einsum("ab,bjc->ajc", flow, covariance[k, :, : k + 1])
         covariance[: k + 1, :, k + 1] = covariance[k + 1, :, : k + 1].transpose(1, 2, 0)
-        covariance[k + 1, :, k + 1] = flow @ covariance[k, :, k] @ flow.T + flow @ blocks[:2, 2:]
+        covariance[k + 1, :, k + 1] = flow @ covariance[k, :, k] @ flow.T + added
     seen = ~np.isnan(ys.ravel())
     mixing = np.kron(np.eye(count), sensors)[seen]
     cross = covariance.reshape(2 * count, -1) @ mixing.T
@@ -38,8 +42,23 @@ def linear_gaussian(ts, ys, sensors, measurement, process):
     return value - np.log(2 * np.pi * wide), states.reshape(count, 2)
 
 
+def smoother_deviations(ts, ys, sensors, measurement, process):
+    """By a Kalman filter and Rauch, Tung and Striebel's pass back."""
+    covariance, passes = 1e4 * np.eye(2), []
+    for step, y in zip(np.diff(ts, prepend=ts[0]), ys, strict=True):
+        flow, added = discretised(step, process)
+        predicted, seen = flow @ covariance @ flow.T + added, sensors[~np.isnan(y)]
+        covariance = np.linalg.inv(np.linalg.inv(predicted) + seen.T @ seen / measurement**2)
+        passes.append((flow, predicted, covariance))
+    smoothed = [covariance]
+    for (flow, predicted, _), (_, _, filtered) in zip(passes[:0:-1], passes[-2::-1], strict=True):
+        gain = filtered @ flow.T @ np.linalg.inv(predicted)
+        smoothed.append(filtered + gain @ (smoothed[-1] - predicted) @ gain.T)
+    return np.sqrt(np.diagonal(smoothed[::-1], axis1=1, axis2=2))
+
+
 @pytest.mark.parametrize("sensors", [None, SENSORS], ids=["states", "observed"])
-def test_a_linear_system_has_the_gaussian_likelihood_and_mean(sensors):
+def test_a_linear_system_has_the_gaussian_likelihood_mean_and_deviations(sensors):
     rng, ts = np.random.default_rng(0), np.sort(np.append(TS[0], TS[0, 7]))  # One time repeats.
     path = np.stack([expm(t * MATRIX) @ [1.0, 0] for t in ts])
     matrix = np.eye(2) if sensors is None else sensors
@@ -52,13 +71,16 @@ def test_a_linear_system_has_the_gaussian_likelihood_and_mean(sensors):
         data, noise = sfl.Trajectories(ts, ys), sfl.Noise(0.05, process)
         field = lambda x: MATRIX @ x  # noqa: E731
         value = sfl.neg_log_likelihood(data, field, noise, nodes_per_sample=4, **options)
-        return value, sfl.smooth(field, data, noise=noise, **options).xs[0]
+        smoothed, deviations = sfl.smooth(field, data, noise=noise, std=True, **options)
+        return value, smoothed.xs[0], deviations[0]
 
     for process in (1e-6, 0.1):
-        value, states = estimates(process)
+        value, states, deviations = estimates(process)
         expected = linear_gaussian(ts, ys, matrix, 0.05, process)
         assert value == pytest.approx(expected[0], abs=0.05)
         np.testing.assert_allclose(states, expected[1], atol=1e-3)
+        wanted = smoother_deviations(ts, ys, matrix, 0.05, process)
+        np.testing.assert_allclose(deviations, wanted, rtol=0.01)
 
 
 def loss(parameters, xs):

@@ -9,10 +9,10 @@ from scipy.integrate import quad
 import sfl_jax as sfl
 from sfl_jax._engine.averaging import _log_determinants
 from sfl_jax._engine.dynamics import Dynamics, Given
-from sfl_jax._engine.measurements import _outlier_costs
 from sfl_jax._engine.nodes import _despiked, place_nodes
 from sfl_jax._engine.problem import Problem, State
 from sfl_jax._engine.step import step
+from sfl_jax._numerics import heavy_tails
 from sfl_jax._numerics.line_search import backtrack
 from tests import truth
 
@@ -57,7 +57,7 @@ def test_an_outlier_weight_gives_the_heavy_tailed_cost():
     weights = 1 / (1 + np.maximum(squares - 16, 0) / 5)
     gaussian = (weights * squares - np.log(weights)) / 2
     expected = np.minimum(squares, 16) / 2 - 2.5 * np.log(weights)
-    np.testing.assert_allclose(gaussian + _outlier_costs(weights[None])[0], expected)
+    np.testing.assert_allclose(gaussian + heavy_tails.excess(weights), expected)
 
 
 def test_a_miss_is_the_integral_of_one_over_the_deviation():
