@@ -34,6 +34,9 @@ from ._kernels import (
     Terms,
 )
 from ._models import Field, Report, Rollout
+from ._models.forecast import Forecast
+from ._models.parameters import Parameters
+from ._models.score import Score
 from ._numerics.trees import fixed, trainable
 from ._regression import (
     FilterPath,
@@ -54,11 +57,13 @@ from ._stencils import (
     CentredAdams,
     SavitzkyGolay,
 )
+from ._symbolic import ODE, Parameter
 from ._windows import Windows, make_windows, residual
 from ._windows.observability import observability
 
 __all__ = [
     "BDF",
+    "ODE",
     "RBF",
     "AbstractFilter",
     "AbstractKernel",
@@ -76,6 +81,7 @@ __all__ = [
     "Field",
     "FilterPath",
     "Flow",
+    "Forecast",
     "GradientFlow",
     "IteratedTikhonov",
     "Iterative",
@@ -84,6 +90,8 @@ __all__ = [
     "Matern",
     "Noise",
     "NuMethod",
+    "Parameter",
+    "Parameters",
     "Penalty",
     "Periodic",
     "Points",
@@ -94,6 +102,7 @@ __all__ = [
     "Rollout",
     "SavitzkyGolay",
     "Scales",
+    "Score",
     "SpectralCutoff",
     "Terms",
     "Tikhonov",

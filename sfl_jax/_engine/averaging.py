@@ -11,9 +11,9 @@ the field through its Jacobians alone.
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
+from .._numerics.linalg import log_determinants
 from .._solvers.whitener import Whitener
 from .._windows import Windows
 from .dynamics import Jacobians
@@ -28,18 +28,7 @@ def log_volume(windows: Windows, jacobians: Jacobians, coupled: bool = True) -> 
         own = jnp.diagonal(jacobians, axis1=1, axis2=2)[windows.index]
         return jnp.log(jnp.abs(1 - jnp.sum(weights[..., 0] * own, axis=1))).sum()
     implicit = jnp.sum(weights * jacobians[windows.index], axis=1)
-    return _log_determinants(jnp.eye(implicit.shape[-1], dtype=implicit.dtype)[None] - implicit)
-
-
-def _log_determinants(matrices: Float[Array, "count n n"]) -> Float[Array, ""]:
-    """Their sum, by elimination: they are many, small and near the identity."""
-
-    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
-        pivots = rest[:, k, k]
-        update = rest[:, :, k, None] * rest[:, None, k] / pivots[:, None, None]
-        return rest - update, jnp.log(jnp.abs(pivots)).sum()
-
-    return lax.scan(eliminate, matrices, jnp.arange(matrices.shape[-1]))[1].sum()
+    return log_determinants(jnp.eye(implicit.shape[-1], dtype=implicit.dtype)[None] - implicit)
 
 
 def averaging_gradient(local: Coupled, whiten: Whitener, jacobians: Jacobians) -> Jacobians:

@@ -9,6 +9,7 @@ from jax import lax
 from .._data import Trajectories
 from .._filters import Tikhonov
 from .._models import Field
+from .._models.refitting import refine_law
 from .._numerics.compiling import compiled
 from .._numerics.isolation import isolated
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
@@ -50,7 +51,8 @@ def refine(
     Args:
         data: The measurements.
         field: The start, from `solve` or `fit`. Its stencil and kernel are kept. Its
-            filter must be `Tikhonov` or `None`.
+            filter must be `Tikhonov` or `None`. Of a stated, linear or network model, the
+            parameters are estimated again.
         noise: By default, the field's own.
         penalty: By default, the field's own.
         solver: By default, the field's own; but `Exact` gives way to `LowRank` past 4,096
@@ -62,6 +64,10 @@ def refine(
             to raise the evidence, under a weak prior about their start. The result holds them.
             A source of noise that is zero stays zero.
     """
+    if isinstance(field, Field) and field.law is not None:
+        if penalty is not None or solver is not None:
+            raise ValueError("This model has no kernel, so it takes no `penalty` or `solver`.")
+        return refine_law(data, field, noise, nodes_per_sample, max_steps, bool(tune))
     check_match(field, data)
     if not isinstance(field.recipe.filter, Tikhonov | None):
         raise ValueError(

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float
 
 from .._data import Trajectories
 from .._models import Field
+from .._models.following import matched
+from .._models.refitting import as_functions, smooth_law
 from .._numerics.compiling import compiled
 from .._numerics.device import has_float64
 from .._numerics.isolation import isolated
@@ -56,7 +58,12 @@ class _Task(NamedTuple):
         expect(field, Callable, "model", "a model from `sfl.fit`, or a function `f(x)`")
         expect(noise, Noise | None, "noise", "`sfl.Noise(measurement=...)`")
         expect(observe, Callable | None, "observe", "a function `h(x)` or `h(x, u)`")
-        if isinstance(field, Field):
+        if isinstance(field, Field) and field.law is not None:
+            data, noise = matched(field, data), noise or field.noise
+            start = field.expansion.centres.x.mean(axis=0) if start is None else start
+            field, own_observe = as_functions(field)
+            observe = observe or own_observe
+        elif isinstance(field, Field):
             check_match(field, data, observe is None)
         elif noise is None:
             raise ValueError("A function has no noise of its own. Pass `noise=sfl.Noise(...)`.")
@@ -148,11 +155,14 @@ def smoothed_if_possible(
 def _smoothed(
     model: Any, data: Trajectories, noise: Any, observe: Any, start: Any, budget: Any, std: bool
 ) -> tuple[Trajectories, Array | None]:
+    is_plain = observe is None and start is None and (noise is None or noise.log_process is None)
+    if isinstance(model, Field) and model.law is not None and is_plain:
+        return smooth_law(model, data, noise, budget, std)
     task = _Task.checked(data, model, noise, observe, start, 4 if budget is None else budget)
     # A model's weights may cancel. A user's function may hold tracers, and has its own precision.
     wide = isinstance(model, Field) and not (is_traced(task) or is_staging()) and has_float64()
     with jax.enable_x64(wide or jax.dtypes.canonicalize_dtype(float) == np.float64):
-        task = task._replace(data=as_dtype(data, np.float64)) if wide else task
+        task = task._replace(data=as_dtype(task.data, np.float64)) if wide else task
         values, status = _smooth(task, bool(std))
         xs, deviations = as_dtype(jax.device_get(values), data.xs.dtype) if wide else values
     own = data.state_names if observe is None else ()

@@ -5,24 +5,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._judging.assessment import whiteness
+from .._judging.replay import Replay
+from .._laws import Coded
+from .._models.following import Learned, habits_from
+from .._numerics.trees import replace
 from .candidate import Candidate
-from .contracting import Split, contracting_candidate
+from .contest import Contest, Entry, held_out_samples, winner
+from .contracting import contracting_candidates, solved_afresh, training_layout
 from .kernel_model import polished, rough_candidates
+from .padding import padded_expansion
 from .prior import Prior
 from .sparse_model import sparse_candidate, with_finer_nodes
 from .tuning import noise_shares
-from .validation import make_pieces, rollout_error
+from .validation import make_pieces, predictable_pieces, replayed, rollout_error, stretches
 
 # A candidate whose rollout error is this many times the best one's is out.
 ROLLOUT_MARGIN = 2**0.5
 # Nats per output. The smooth kernel's evidence is a maximum over its hyperparameters, where the
 # sparse model's is an average.
 _TUNING_COST = 3.0
-# No equation fits if the best rollouts miss by this share of the spread, and by this many times
-# the measurement noise.
-_POOR_ROLLOUT = 0.1
-_POOR_OVER_NOISE = 3.0
-_LEAST_SAMPLES_TO_SPLIT = 30
+# A misfit below this share of the spread is not worth other candidates.
+_SLIGHT_MISFIT = 0.02
+LEAST_SAMPLES_TO_SPLIT = 30
 # The smooth model is left rough if the sparse one leads by this many nats with this few weights per
 # output, and its process noise is negligible beside the measurements' or within truncation.
 _CLEAR_LEAD = 10.0
@@ -33,41 +38,120 @@ _TRUNCATION = 3e-4
 
 
 class Choice(NamedTuple):
+    """Attributes:
+    entry: The winner of the contest on held-out data, if there was one.
+    """
+
     name: str
     candidates: dict[str, Candidate]
     errors: dict[str, float]
     horizon: float
-    held_out: bool
+    entry: Entry | None = None
+
+    @property
+    def held_out(self) -> bool:
+        return self.entry is not None
+
+
+Rivals = Callable[[Contest, Choice], list[Entry]]
 
 
 def best_candidate(
-    start: Candidate, most_nodes: int | None, announce: Callable[[str], Any]
+    start: Candidate,
+    most_nodes: int | None,
+    equation: bool,
+    rivals: Rivals,
+    announce: Callable[[str], Any],
 ) -> Choice:
+    """By the evidence if the winner's misses are noise, and otherwise by held-out forecasts."""
     prior = start.prior
     smooth, candidates = _candidates(start, most_nodes, announce)
     announce("Validating")
     errors = {name: rollout_error(one, make_pieces(one.layout)) for name, one in candidates.items()}
-    name = _winner(candidates, errors, prior)
-    poor = _fits_poorly(smooth, errors[name])
-    unreliable = poor or name == "first pass"
+    if equation and "sparse" not in candidates:
+        raise RuntimeError("No equation is finite on this data. Leave out `equation=True`.")
+    name = "sparse" if equation else _winner(candidates, errors, prior)
+    choice = Choice(name, candidates, errors, make_pieces(smooth.layout).horizon)
+    if (
+        start.layout.recording.samples.linked.sum() < LEAST_SAMPLES_TO_SPLIT
+        or "smooth" not in errors
+    ):
+        return choice
     # A model that wins against the evidence may have done so by memorising the data.
-    scores = [one.score for other, one in candidates.items() if other != "first pass"]
-    doubtful = unreliable or candidates[name].score > min(scores, default=np.inf) + _CLEAR_LEAD
-    enough = start.layout.recording.samples.linked.sum() >= _LEAST_SAMPLES_TO_SPLIT
-    if not (doubtful and enough and "smooth" in candidates):
-        return Choice(name, candidates, errors, make_pieces(smooth.layout).horizon, False)
+    least = min(one.score for other, one in candidates.items() if other != "first pass")
+    is_doubtful = name == "first pass" or candidates[name].score > least + _CLEAR_LEAD
+    has_misfit = _misfit(candidates[name]) > _SLIGHT_MISFIT
+    if not (has_misfit or (is_doubtful and not equation)):
+        return choice
 
-    split = Split.of(smooth)
-    errors = {name: split.error(one, name != "first pass") for name, one in candidates.items()}
-    if prior.no_terms is not None and unreliable:
-        candidates["contracting"], errors["contracting"] = contracting_candidate(smooth, split)
-    if poor and min(errors.values()) > smooth.noise_share:
-        # Where no equation fits, the evidence rewards one-step prediction, and such models drift.
-        name = min(errors, key=errors.__getitem__)
-    else:  # Errors below the noise, as on a stretch at rest, tell nothing apart.
-        floored = {name: max(error, smooth.noise_share) for name, error in errors.items()}
-        name = _winner(candidates, floored, prior)
-    return Choice(name, candidates, errors, split.pieces.horizon, True)
+    contest = Contest.of(smooth.layout.recording)
+    trials = [(name, one) for name, one in candidates.items() if name == "sparse" or not equation]
+    if prior.no_terms is not None and not equation and (has_misfit or name == "first pass"):
+        trials += [("contracting", one) for one in contracting_candidates(smooth)]
+    entries = _entries(contest, smooth, trials)
+    announce("Simulating")
+    everyone = entries + (rivals(contest, choice) if has_misfit else [])
+    best = winner(everyone)
+    errors = {entry.name: entry.error for entry in sorted(everyone, key=lambda e: -e.error)}
+    if "contracting" in errors:
+        own = [
+            (e, one) for e, (_, one) in zip(entries, trials, strict=True) if e.name == "contracting"
+        ]
+        chosen = min(own, key=lambda pair: (pair[0] is not best, pair[0].error))[1]
+        candidates = candidates | {"contracting": solved_afresh(chosen)}
+    horizon = float(np.median(best.replay.lead_times.max(axis=1)))
+    return Choice(best.name, candidates, errors | {best.name: best.error}, horizon, best)
+
+
+def _misfit(candidate: Candidate) -> float:
+    """The worst RMS miss over the spread, among the columns whose misses are not noise."""
+    recording, replay = (
+        candidate.layout.recording,
+        replayed(candidate, predictable_pieces(candidate)),
+    )
+    error, _, is_misfit = whiteness(
+        replay, recording.spread[: recording.measured], candidate.freedom
+    )
+    return float(np.max(error * is_misfit))
+
+
+def _entries(
+    contest: Contest, smooth: Candidate, trials: list[tuple[str, Candidate]]
+) -> list[Entry]:
+    recording, layout = contest.recording, training_layout(smooth, contest.is_held_out)
+    entries, density = [], None
+    for name, candidate in trials:
+        refit = solved_afresh(replace(candidate, layout=layout), refine=name != "first pass")
+        given, expansion = (
+            refit.problem.dynamics.given,
+            padded_expansion(refit.expansion, refit.prior),
+        )
+        law = Coded(
+            None, None, recording.measured, held=(Learned(expansion, given.baseline, given.known),)
+        )
+        noise = (smooth if name in ("first pass", "contracting") else candidate).hyper.noise
+        habits = habits_from(
+            law, refit.centres, recording.spread, noise, recording.usual_step, np.inf
+        )
+        density = habits.density if density is None else density  # One for all compiles once.
+        freedom = refit.freedom if np.isfinite(refit.score) else np.inf
+        freedom += len(recording.spread) * len(np.unique(layout.recording.runs))
+        entries.append(
+            contest.entry(name, law, replace(habits, density=density), freedom, name == "sparse")
+        )
+    return entries
+
+
+def held_out_replay(candidate: Candidate) -> Replay | None:
+    """Its rollouts on a third of the data, after solving it again on the rest."""
+    recording = candidate.layout.recording
+    if recording.samples.linked.sum() < LEAST_SAMPLES_TO_SPLIT:
+        return None
+    is_held_out = held_out_samples(recording)
+    refit = solved_afresh(replace(candidate, layout=training_layout(candidate, is_held_out)))
+    return replayed(
+        replace(candidate, expansion=refit.expansion), stretches(candidate.layout, is_held_out)
+    )
 
 
 def _candidates(
@@ -113,10 +197,3 @@ def _winner(candidates: dict[str, Candidate], errors: dict[str, float], prior: P
     handicap = {"first pass": np.inf, "smooth": _TUNING_COST * (1 + len(prior.amplitude))}
     eligible = [name for name in candidates if errors[name] <= limit]
     return min(eligible, key=lambda name: candidates[name].score + handicap.get(name, 0))
-
-
-def _fits_poorly(smooth: Candidate, error: float) -> bool:
-    recording = smooth.layout.recording
-    absolute, _, relative = noise_shares(smooth.hyper.noise, recording)[:, : recording.measured]
-    noise = np.sqrt(np.mean(absolute**2 + relative**2))
-    return bool(error > max(_POOR_ROLLOUT, _POOR_OVER_NOISE * noise))

@@ -6,7 +6,7 @@ its few settings are chosen by rollouts on held-out data.
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +17,6 @@ from .._numerics.trees import replace
 from .candidate import Candidate
 from .layout import Layout, lay_out
 from .tuning import noise_from_shares
-from .validation import Pieces, make_pieces, rollout_error
 
 # Per time scale of the data, and in spreads.
 _PULLS = (1.0, 2.0, 4.0)
@@ -27,47 +26,21 @@ _PROCESS_NOISE = 0.15
 _REFIT_STEPS = 3
 
 
-class Split(NamedTuple):
-    """Two thirds of the samples to solve on, and the rest to roll out on."""
-
-    training: Layout
-    validation: Layout
-    pieces: Pieces
-
-    @classmethod
-    def of(cls, smooth: Candidate) -> "Split":
-        layout = smooth.layout
-        recording, runs = layout.recording, layout.recording.runs
-        held_out = runs % 3 == 1
-        if not 0.15 < np.mean(held_out[recording.samples.linked]) < 0.5:
-            share = (np.arange(len(runs)) - np.searchsorted(runs, runs)) / np.bincount(runs)[runs]
-            held_out = share >= 2 / 3
-        states = smooth.states[layout.position]
-
-        def part(index: np.ndarray) -> Layout:
-            subset = recording.select(index)
-            parts = np.where(subset.samples.linked, layout.parts[index], 1)
-            return lay_out(subset, layout.windows.stencil, parts, states[index], layout.size)
-
-        training, validation = part(np.flatnonzero(~held_out)), part(np.flatnonzero(held_out))
-        return cls(training, validation, make_pieces(validation, overlapping=True))
-
-    def error(self, candidate: Candidate, refine: bool = True) -> float:
-        """Solve again on the training part alone, and roll out on the other."""
-        current = _solved_afresh(replace(candidate, layout=self.training), refine)
-        return rollout_error(current, self.pieces, self.validation)
+def training_layout(smooth: Candidate, is_held_out: np.ndarray) -> Layout:
+    layout, index = smooth.layout, np.flatnonzero(~is_held_out)
+    subset, states = layout.recording.select(index), smooth.states[layout.position[index]]
+    parts = np.where(subset.samples.linked, layout.parts[index], 1)
+    return lay_out(subset, layout.windows.stencil, parts, states, layout.size)
 
 
-def _solved_afresh(candidate: Candidate, refine: bool = True) -> Candidate:
+def solved_afresh(candidate: Candidate, refine: bool = True) -> Candidate:
     """With its hyperparameters alone: its states and its field belong to another problem."""
     return candidate.unlearned().recentred().settled(_REFIT_STEPS if refine else 0)
 
 
-def contracting_candidate(smooth: Candidate, split: Split) -> tuple[Candidate, float]:
-    """The best setting, solved on all the data as it was on a part, and its held-out error."""
-    trials = [_with_setting(smooth, *s) for s in itertools.product(_PULLS, _LENGTHSCALES)]
-    errors = [split.error(trial) for trial in trials]
-    return _solved_afresh(trials[int(np.argmin(errors))]), min(errors)
+def contracting_candidates(smooth: Candidate) -> list[Candidate]:
+    """One for each setting, still unsolved."""
+    return [_with_setting(smooth, *s) for s in itertools.product(_PULLS, _LENGTHSCALES)]
 
 
 def _with_setting(smooth: Candidate, pull: float, lengthscale: float) -> Candidate:

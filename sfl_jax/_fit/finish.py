@@ -35,14 +35,12 @@ def finished_model(
     tuned = choice.candidates[choice.name]
     best, solver, tally = _solved(tuned, rank, recording, filter, solver, mesh)
 
-    names = _state_names(data.state_names, order, len(recording.spread))
+    names = state_names(data.state_names, order, len(recording.spread))
     positivity = None
     if positive_invariants is not None:
         slopes = np.asarray(tuned.point.jacobians)[:: len(names) // 8 + 1]
         fastest = np.abs(np.linalg.eigvals(slopes)).max()
-        applies = np.arange(len(names)) < recording.measured
-        limit = np.asarray(max(2 / recording.usual_step, 3 * fastest))
-        positivity = Positivity(limit, applies, positive_invariants)
+        positivity = positivity_for(recording, len(names), fastest, positive_invariants)
     return Field(
         expansion=best.expansion,
         known=best.hyper.known,
@@ -58,6 +56,15 @@ def finished_model(
         report=_report(choice, recording, tally, data, names),
         baseline=best.problem.dynamics.given.baseline,
         positivity=positivity,
+    )
+
+
+def positivity_for(
+    recording: Recording, states: int, fastest: float, invariants: np.ndarray
+) -> Positivity:
+    limit = np.asarray(max(2 / recording.usual_step, 3 * fastest))
+    return Positivity(
+        limit, np.arange(states) < recording.measured, invariants.reshape(len(invariants), states)
     )
 
 
@@ -102,7 +109,7 @@ def _solved(
     return replace(best, expansion=solution.expansion, posterior=solution.posterior), solver, tally
 
 
-def _state_names(measured: tuple[str, ...], order: int, states: int) -> tuple[str, ...]:
+def state_names(measured: tuple[str, ...], order: int, states: int) -> tuple[str, ...]:
     names = [f"{name}{'_dot' * k}" for k in range(order) for name in measured]
     return (*names, *(f"hidden{k}" for k in range(states - len(names))))
 
@@ -157,6 +164,7 @@ def _report(
     }
     return Report(
         **{name: np.asarray(figure) for name, figure in figures.items()},
+        assessment=None,
         stencil=repr(best.layout.windows.stencil),
         state_names=names,
         input_names=data.input_names,

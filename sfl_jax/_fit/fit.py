@@ -1,44 +1,41 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from .._data import Trajectories
-from .._engine.separated import MOST_COUPLED_STATES
 from .._filters import AbstractFilter
-from .._kernels import AbstractKernel
+from .._kernels import AbstractKernel, Terms
 from .._models import Field
 from .._numerics.device import has_float64
 from .._numerics.status import raise_on_failure
-from .._numerics.trees import as_dtype, as_module, is_traced, require_count
-from .._regression.linear import check_penalty, expect
-from .._solvers import AbstractSolver, Exact, LowRank, Noise
+from .._numerics.trees import ArrayLike, as_dtype, as_module, is_traced, require_count
+from .._regression.linear import expect
+from .._solvers import AbstractSolver, Noise
 from .._stencils import AbstractStencil
+from .._symbolic import ODE
 from .all_data import agreed
-from .choice import Choice, best_candidate
-from .finish import finished_model
-from .growth import final_rank, with_rank
-from .kernel_model import untrained
-from .layout import default_stencil, first_layout, tuning_size, usual_parts
-from .prior import make_prior
+from .discovery import learned_model, with_chosen_hidden
 from .progress import progress_bar
-from .recording import Recording, record
+from .request import STRUCTURE, Request
+from .stated.routes import beside_learned, from_code, from_text
 from .threads import one_blas_thread
-from .verification import verified_model
 
 MOST_STATES = 100
-# Past this, coupling the states is slow, and used only for what needs it.
-_QUICKLY_COUPLED_STATES = 12
 
 
 def fit(
     data: Trajectories,
+    ode: ODE | None = None,
     *,
     order: int = 1,
-    hidden: int = 0,
+    hidden: int | Literal["auto"] = 0,
+    equation: bool = False,
     known: Callable[..., Any] | None = None,
     learn: Sequence[int] | None = None,
+    observe: Callable[..., Any] | None = None,
+    start: ArrayLike | None = None,
     conserve: Any = None,
     positive: bool = False,
     affine: bool = True,
@@ -52,19 +49,25 @@ def fit(
 ) -> Field:
     """Learn a field from trajectories, choosing whatever is not given.
 
-    It estimates the true states and the noise together with the field, tries smooth and sparse
-    models, and returns the best. `model.report` says what it chose. It runs on the host, so it
-    cannot be traced: under `jit` or `grad`, use `solve` and `refine`. Under `jax.set_mesh`, the
-    devices share the passes over large data.
+    It estimates the true states and the noise together with the field, tries several kinds of
+    model, and returns the best. `model.report` says what it chose and how good that is. Given an
+    `ode`, it estimates that model's parameters instead. It runs on the host, so it cannot be
+    traced: under `jit` or `grad`, use `solve` and `refine`. Under `jax.set_mesh`, the devices
+    share the passes over large data.
 
     Args:
         data: The measurements.
+        ode: Your own equations. Of the other arguments, only `noise` and `progress` then apply.
         order: 2 if only positions are measured. The state is then all positions, followed by
             all velocities.
-        hidden: How many more states to add, never measured and placed last.
+        hidden: How many more states to add, never measured and placed last; or `"auto"`.
+        equation: Return an equation, even if another kind of model predicts better.
         known: A given part of the field, `known(x, u)`. If it is a module, its floating arrays
             are tuned too, and `model.known` holds the result.
-        learn: The rows of the field to learn; the others are `known` alone.
+        learn: The rows of the field to learn; the others are `known` alone. With `[]`, only the
+            arrays of `known` and `observe` are estimated.
+        observe: With `learn=[]`: what the columns measure, `h(x)` or `h(x, u)`.
+        start: With `learn=[]`: a guess of the first state, or of each run's.
         conserve: Rows `c` for which `c · x` stays constant.
         positive: Keep the measured states positive.
         affine: Whether the field is `f(x) + g(x) u`, or any `F(x, u)`. A kernel of your own,
@@ -88,18 +91,10 @@ def fit(
     if is_traced((data, known, kernel, filter, noise)):
         raise TypeError("`fit` cannot run under `jit`, `vmap` or `grad`. Use `solve` and `refine`.")
     raise_on_failure(data.status)
+    expect(ode, ODE | None, "ode", "equations, as in `sfl.ODE('dx/dt = -k*x')`")
     require_count(order, "order")
-    require_count(hidden, "hidden", 0)
-    states = order * data.xs.shape[-1] + hidden
-    if states > MOST_STATES:
-        raise ValueError(
-            f"`fit` handles up to {MOST_STATES} states, and this model would have {states}. "
-            "Reduce the dimension first, or use `solve`."
-        )
-    if noise is not None:
-        noise.check_states(states)
-    invariants = _invariants(conserve, states)
-
+    if not (is_auto := hidden == "auto"):
+        require_count(hidden, "hidden", 0)
     mesh = None if (mesh := jax.sharding.get_mesh()).empty else mesh
     caller_has_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
     with (
@@ -108,90 +103,60 @@ def fit(
         one_blas_thread(),
         jax.set_mesh(None),  # Only the passes over all the data are worth sharing out.
     ):
-        known, kernel, penalty, noise, filter, solver = as_dtype(
-            (as_module(known), kernel, penalty, noise, filter, solver),
+        known, observe, kernel, penalty, noise, filter, solver = as_dtype(
+            (as_module(known), as_module(observe), kernel, penalty, noise, filter, solver),
             jax.dtypes.canonicalize_dtype(float),
         )
-        recording = record(data, order, hidden, affine)
-        _check_against_data(recording, known, invariants, positive, data.state_names)
-        check_penalty(penalty, recording.scales.sample)
-        coupled = _couples(recording, kernel, penalty, solver, len(invariants))
-        prior = make_prior(recording, kernel, order, learn, invariants, coupled)
-        if isinstance(solver, LowRank):
-            prior = prior._replace(rank=solver.rank)
-        most_nodes = tuning_size(states, prior.weight_count(recording.scales.sample))
-        layout = first_layout(recording, stencil or default_stencil(recording), most_nodes)
-        if isinstance(solver, Exact):  # It would otherwise refuse only after all the tuning.
-            is_whole = layout.recording is recording
-            nodes = (
-                layout.size if is_whole else usual_parts(recording, layout.windows.stencil).sum()
-            )
-            solver.require_room(int(nodes) * states, 1, layout.grid.measured.dtype)
-        start = untrained(layout, prior, noise, known, penalty, bar.update)
-        # On a part of the data, the nodes must stay as the whole will have them.
-        most_nodes = most_nodes if layout.recording is recording and coupled else None
-        choice = best_candidate(start, most_nodes, bar.set_description_str)
-        bar.set_description_str("Finishing")
-        rank = prior.rank if solver is not None else final_rank(prior, len(recording.guess))
-        kept_positive = invariants if positive else None
-
-        def finish(choice: Choice) -> tuple[Field, Choice]:
-            choice = with_rank(choice, rank, is_last=layout.recording is recording)
-            given = data, order, filter, solver, kept_positive, mesh
-            model = finished_model(choice, rank, recording, *given)
-            return model, choice
-
-        model = agreed(verified_model(choice, finish, narrow=not caller_has_x64), mesh)
+        request = Request(
+            *(data, order, 0 if is_auto else int(hidden), known, learn, conserve, positive, affine),
+            *(equation, kernel, penalty, stencil, filter, noise, solver),
+            *(mesh, not caller_has_x64, bar.set_description_str, bar.update),
+        )
+        is_stated = ode is not None or (learn is not None and len(learn) == 0)
+        _check_request(request, ode, is_stated, is_auto, observe is not None or start is not None)
+        if ode is not None:
+            model = from_text(request, ode)
+        elif is_stated:
+            model = from_code(request, observe, start)
+        elif is_auto:
+            model = with_chosen_hidden(request)
+        else:
+            model = beside_learned(request, learned_model)
+        model = agreed(model, mesh)
     return jax.tree.map(_on_device, model)
 
 
-def _couples(recording: Recording, kernel: Any, penalty: Any, solver: Any, invariants: int) -> bool:
-    """Whether to solve for all states at once, under the whole covariance of their equations."""
-    states = len(recording.spread)
-    needs = {
-        "a penalty": penalty is not None,
-        "a matrix-valued kernel": kernel and kernel.kind(recording.scales.sample) == "matrix",
-        "a solver other than `LowRank`": not isinstance(solver, LowRank | None),
-    }
-    if states <= MOST_COUPLED_STATES:
-        gains = invariants > 0 or recording.measured < states
-        return states <= _QUICKLY_COUPLED_STATES or gains or any(needs.values())
-    for name in filter(needs.get, needs):
+def _check_request(
+    request: Request, ode: ODE | None, is_stated: bool, is_auto: bool, observes: bool
+) -> None:
+    if request.states > MOST_STATES:
         raise ValueError(
-            f"With {name}, `fit` handles up to {MOST_COUPLED_STATES} states, and this model would "
-            f"have {states}. Leave it out, reduce the dimension, or use `solve`."
+            f"`fit` handles up to {MOST_STATES} states, and this model would have "
+            f"{request.states}. Reduce the dimension first, or use `solve`."
         )
-    return False
+    given = [name for name in STRUCTURE if getattr(request, name) is not None]
+    if is_auto and (given or ode is not None):
+        raise ValueError(f"With `{(given or ['ode'])[0]}`, give the number of states in `hidden`.")
+    if observes and (ode is not None or not is_stated):
+        raise ValueError(
+            "`observe` and `start` need `known=` and `learn=[]`. An `ODE` has lines for both."
+        )
+    if not is_stated:
+        if request.noise is not None:
+            request.noise.check_states(request.states)
+        if request.equation and not isinstance(request.kernel, Terms | None):
+            raise ValueError(
+                "`equation=True` needs terms to select: leave `kernel` out, or use `Terms`."
+            )
+        return
+    given += [name for name in ("hidden", "positive") if getattr(request, name)]
+    given += ["order"] * (request.order > 1)
+    allowed = ("noise",) if ode is not None else ("noise", "known", "learn", "order", "hidden")
+    for name in (name for name in given if name not in allowed):
+        raise ValueError(f"`{name}` has no effect where the whole field is stated. Leave it out.")
+    if ode is None and request.known is None:
+        raise ValueError("`learn=[]` learns nothing, so it needs a field to fit: pass `known=`.")
 
 
 def _on_device(leaf: Any) -> Any:
     return jax.device_put(np.asarray(leaf)) if isinstance(leaf, np.ndarray | jax.Array) else leaf
-
-
-def _invariants(conserve: Any, states: int) -> np.ndarray:
-    if conserve is None:
-        return np.zeros((0, states))
-    rows = np.atleast_2d(np.asarray(conserve, float))
-    if rows.ndim != 2 or rows.shape[1] != states or not np.isfinite(rows).all():
-        raise ValueError(
-            f"`conserve` must be rows of {states} finite weights, one per state; got {conserve!r}."
-        )
-    return rows
-
-
-def _check_against_data(
-    recording: Recording, known: Any, invariants: np.ndarray, positive: bool, names: tuple[str, ...]
-) -> None:
-    if known is not None:
-        rates = np.asarray(recording.scales.sample.evaluate(known))
-        if not np.isfinite(rates).all():
-            raise ValueError("`known` is not finite on the data. Guard its domain.")
-        if np.any(
-            np.abs(rates @ invariants.T) > 1e-6 * np.abs(rates).max(axis=0) @ np.abs(invariants.T)
-        ):
-            raise ValueError("`known` itself changes a quantity in `conserve`, so it cannot hold.")
-    if positive:
-        # Noise may push a small positive quantity below zero, but not most of it.
-        for name, column in zip(names, recording.samples.xs.T, strict=False):
-            if np.nanquantile(column, 0.05) < -np.nanstd(column) / 2:
-                raise ValueError(f"`positive=True`, but {name} is clearly negative in the data.")

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from .._engine.dynamics import Given
 from .._engine.grid import Grid
+from .._judging.replay import Replay
 from .._kernels import Points
 from .._models import Field, Positivity
 from .._numerics.compiling import cold_program, compiled
@@ -18,6 +19,7 @@ from .._numerics.one_step import runge_kutta_step
 from .._numerics.trees import replace
 from .._windows import run_bounds
 from .candidate import Candidate
+from .contest import pieces_of
 from .layout import Layout
 from .padding import padded_expansion
 from .recording import run_numbers
@@ -25,8 +27,8 @@ from .recording import run_numbers
 _MOST_PIECES = 32
 _HORIZON_TIMESCALES = 10
 _LEAST_HORIZON_STEPS = 16
-# A miss counts as at most this many spreads, so that one divergence does not hide the rest.
-_WORST_MISS = 5.0
+# A rollout is predictable while errors grow e-fold at most this often.
+_PREDICTABLE_FOLDS, _MOST_HORIZON_STEPS = 4.0, 1024
 
 
 class Pieces(NamedTuple):
@@ -37,13 +39,11 @@ class Pieces(NamedTuple):
     horizon: float
 
 
-def make_pieces(layout: Layout, overlapping: bool = False) -> Pieces:
-    """Stretches of about ten time scales. Overlapping ones make more of scarce data."""
+def make_pieces(layout: Layout, horizon: float = 0.0) -> Pieces:
+    """Stretches of at least ten time scales."""
     recording, chain = layout.recording, jax.device_get(layout.grid.chain)
-    linked = chain.linked
-    horizon = max(
-        _HORIZON_TIMESCALES * recording.timescale, _LEAST_HORIZON_STEPS * recording.usual_step
-    )
+    linked, least = chain.linked, _LEAST_HORIZON_STEPS * recording.usual_step
+    horizon = max(_HORIZON_TIMESCALES * recording.timescale, least, horizon)
     ts = np.cumsum(chain.steps * linked) - chain.steps * linked
     runs = run_numbers(linked)
     starts, ends = np.searchsorted(runs, runs), np.searchsorted(runs, runs, "right") - 1
@@ -52,43 +52,68 @@ def make_pieces(layout: Layout, overlapping: bool = False) -> Pieces:
     breaks = np.flatnonzero((np.diff(runs, prepend=-1) != 0) | (np.diff(part, prepend=-1) != 0))
     first, last = breaks, np.append(breaks[1:], len(ts)) - 1
     first, last = first[last > first], last[last > first]
-    if overlapping:  # Each starts at a sample, because the nodes between them are only guesses.
-        wanted = np.concatenate([first + share * (last - first) // 6 for share in range(4)])
-        first = layout.position[
-            np.searchsorted(layout.position, wanted).clip(max=len(layout.position) - 1)
-        ]
-        last = np.tile(last, 4)
     kept = np.unique(np.linspace(0, len(first) - 1, _MOST_PIECES).round().astype(int))
     first, last = first[kept], last[kept]
     return Pieces(first, last, float(np.median(ts[last] - ts[first])))
 
 
-def rollout_error(
-    candidate: Candidate, pieces: Pieces, held_out: Layout | None = None, model: Field | None = None
-) -> float:
-    """The RMS gap from the trusted measurements, over the spread, of rollouts along `pieces`.
+def stretches(layout: Layout, is_wanted: np.ndarray) -> Pieces:
+    """The usual pieces, each cut down to the wanted samples in it."""
+    first, last, horizon = make_pieces(layout)
+    nodes = layout.position[is_wanted]
+    first = nodes[np.searchsorted(nodes, first).clip(max=len(nodes) - 1)]
+    is_inside = (first < last) & (np.diff(first, append=np.inf) > 0)
+    return (
+        Pieces(first[is_inside], last[is_inside], horizon)
+        if is_inside.any()
+        else make_pieces(layout)
+    )
 
-    They start from the candidate's own states, or on `held_out` data from the first guess. A
-    finished `model` takes the place of the candidate's field.
+
+def predictable_pieces(candidate: Candidate) -> Pieces:
+    """Whole runs, unless errors would grow too much along them."""
+    layout = candidate.layout
+    slopes = np.asarray(candidate.point.jacobians)[layout.nodes(candidate.states)[1]]
+    rates = np.linalg.eigvals(np.nan_to_num(slopes[:: len(slopes) // 128 + 1])).real.max(axis=1)
+    longest = _MOST_HORIZON_STEPS * layout.recording.usual_step
+    return make_pieces(layout, _PREDICTABLE_FOLDS / max(rates.mean(), _PREDICTABLE_FOLDS / longest))
+
+
+def replayed(candidate: Candidate, pieces: Pieces, model: Field | None = None) -> Replay:
+    """Rollouts along `pieces` from the candidate's own states, beside the trusted measurements.
+
+    A finished `model` takes the place of the candidate's field.
     """
-    grid, spread = (held_out or candidate.layout).grid, candidate.layout.recording.spread
-    padding = (0, _MOST_PIECES - len(pieces.first))
-    in_sample = held_out is None
+    layout, padding = candidate.layout, (0, _MOST_PIECES - len(pieces.first))
     ends = np.pad(pieces.first, padding), np.pad(pieces.last, padding)
     if model is None:
         expansion = padded_expansion(candidate.expansion, candidate.prior)
         field = replace(candidate.problem.dynamics.given, expansion=expansion), None
     else:
         field = Given(model.known, model.baseline, model.expansion), model.positivity
-    starts, trusted = grid.chain.xs, grid.counts > 0
-    if in_sample:
-        starts, trusted = candidate.states, trusted & ~candidate.outliers
     program = _for_candidates if model is None else _for_one_use
-    misses, counts = program(*field, grid, trusted, spread, starts, *ends, _substeps(candidate))
-    # Akaike's allowance for what the model has fitted of the noise.
-    measured = float(np.sum(np.asarray(grid.counts) > 0))
-    fitted = min(candidate.freedom / measured, 0.9) if in_sample else 0
-    return float(np.sqrt(misses / max(float(counts), 1) * (1 + fitted) / (1 - fitted)))
+    paths = np.asarray(program(*field, layout.grid, candidate.states, *ends, _substeps(candidate)))
+
+    recording, position = layout.recording, layout.position
+    first, end = (
+        np.searchsorted(position, pieces.first),
+        np.searchsorted(position, pieces.last, "right"),
+    )
+    first, end = first[end > first], end[end > first]
+    trusted = np.where(candidate.outliers[position], np.nan, recording.samples.xs)
+    data = pieces_of(recording._replace(samples=replace(recording.samples, xs=trusted)), first, end)
+    samples = np.minimum(first[:, None] + np.arange(data.present.shape[1]), len(position) - 1)
+    return Replay(data, paths[position[samples], : recording.measured], np.ones_like(first))
+
+
+def rollout_error(candidate: Candidate, pieces: Pieces, model: Field | None = None) -> float:
+    """The RMS miss over the spread, with Akaike's allowance for what was fitted of the noise."""
+    replay, recording = replayed(candidate, pieces, model), candidate.layout.recording
+    misses = replay.misses(recording.spread[: recording.measured])
+    fitted = min(candidate.freedom / np.count_nonzero(candidate.layout.grid.counts), 0.9)
+    return float(
+        np.sqrt(np.sum(misses**2) / max(replay.is_scored.sum(), 1) * (1 + fitted) / (1 - fitted))
+    )
 
 
 def _substeps(candidate: Candidate) -> np.ndarray:
@@ -99,12 +124,10 @@ def _substeps(candidate: Candidate) -> np.ndarray:
     return np.asarray(1 + (candidate.noise_share < 1e-3 or not fastest * longest < 1))
 
 
-def _misses(
+def _paths(
     field: Given,
     positivity: Positivity | None,
     grid: Grid,
-    trusted: Array,
-    spread: Array,
     starts: Array,
     first: Array,
     last: Array,
@@ -121,8 +144,8 @@ def _misses(
         middle = jax.vmap(halfway)(jnp.arange(len(chain.us)), *run_bounds(chain.linked))
         following = jnp.roll(chain.us, -1, axis=0)
 
-    def advance(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        xs, total, count = state
+    def advance(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        xs, paths = state
         node = jnp.minimum(first + k, last)
 
         def rate(s: Array, xs: Array) -> Array:
@@ -136,13 +159,9 @@ def _misses(
 
         h = 1 / substeps.astype(xs.dtype)
         xs = lax.fori_loop(0, substeps, lambda j, xs: runge_kutta_step(rate, j * h, xs, h), xs)
-        counted = trusted[node + 1] & (node < last)[:, None]
-        miss = jnp.abs(xs - grid.measured[node + 1]) / spread[None]
-        miss = jnp.where(miss < _WORST_MISS, miss, _WORST_MISS)
-        return xs, total + jnp.sum(miss**2, where=counted), count + counted.sum()
+        return xs, paths.at[jnp.where(node < last, node + 1, len(paths))].set(xs, mode="drop")
 
-    state = (starts[first], jnp.zeros((), starts.dtype), jnp.zeros((), int))
-    return lax.fori_loop(0, jnp.max(last - first), advance, state)[1:]
+    return lax.fori_loop(0, jnp.max(last - first), advance, (starts[first], starts))[1]
 
 
-_for_candidates, _for_one_use = compiled(_misses), cold_program(_misses)
+_for_candidates, _for_one_use = compiled(_paths), cold_program(_paths)

@@ -5,21 +5,26 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from .._data import Trajectories
+from .._judging.assessment import Assessment, Doubt, assess
 from .._models import Field
-from .._numerics.trees import replace
-from .choice import ROLLOUT_MARGIN, Choice
-from .validation import make_pieces, rollout_error
+from .._numerics.trees import as_dtype, replace
+from .choice import ROLLOUT_MARGIN, Choice, held_out_replay
+from .validation import make_pieces, predictable_pieces, replayed, rollout_error
 
 Finish = Callable[[Choice], tuple[Field, Choice]]
 
 
-def verified_model(choice: Choice, finish: Finish, narrow: bool) -> Field:
+def verified_model(choice: Choice, finish: Finish, data: Trajectories, narrow: bool) -> Field:
     """The finished winner or, if finishing broke it, the best of the other candidates.
 
     Finishing solves again, on more centres or more data, so the winner's score no longer holds.
     With `narrow`, the caller has x64 off.
     """
-    others = sorted(choice.errors.keys() - {choice.name}, key=choice.errors.__getitem__)
+    others = sorted(
+        choice.errors.keys() & choice.candidates.keys() - {choice.name},
+        key=choice.errors.__getitem__,
+    )
     waiting, best, least = [choice.name, *others], None, np.inf
     while waiting:
         model, finished = finish(choice._replace(name=waiting.pop(0)))
@@ -27,8 +32,7 @@ def verified_model(choice: Choice, finish: Finish, narrow: bool) -> Field:
             model = model.narrowed() if narrow else model
         error = _error(model, finished)
         if ROLLOUT_MARGIN * error < least:
-            report = replace(model.report, model_error=np.asarray(error, model.scale.dtype))
-            best, least = replace(model, report=report), error
+            best, least = (model, finished), error
         hoped = max(choice.errors[name] for name in (finished.name, *waiting[:1]))
         if least <= ROLLOUT_MARGIN * hoped:
             break
@@ -38,7 +42,25 @@ def verified_model(choice: Choice, finish: Finish, narrow: bool) -> Field:
             "are finite there, and that a given `noise` or `filter` is not far too small. If the "
             "numbers are beyond the range of float32, rescale the data or enable x64."
         )
-    return best
+    model, finished = best
+    assessment = _assessment(model, finished, data)
+    figures = as_dtype(
+        {"model_error": np.asarray(least), "assessment": assessment}, model.scale.dtype
+    )
+    return replace(model, report=replace(model.report, **figures))
+
+
+def _assessment(model: Field, choice: Choice, data: Trajectories) -> Assessment:
+    candidate = choice.candidates[choice.name]
+    training = replayed(candidate, predictable_pieces(candidate), model.widened())
+    held_out = None
+    if choice.entry is not None and choice.entry.name == choice.name:
+        held_out = choice.entry.replay
+    elif choice.name != "sparse":  # A kernel can follow any one path.
+        held_out = held_out_replay(candidate)
+    freedom = candidate.freedom + len(model.scale) * len(data)
+    is_unchecked = held_out is None and choice.name != "sparse"
+    return assess(data, training, held_out, freedom, [Doubt.FEW] * is_unchecked)
 
 
 def _error(model: Field, choice: Choice) -> float:

@@ -8,9 +8,11 @@ import numpy as np
 
 from .._kernels import AbstractKernel, AbstractTerms, Projected, Sum
 from .._kernels.terms import term_values
+from .._laws import Network, Symbolic
 from .._numerics.trees import replace
 from .._solvers.low_rank import LowRankPosterior
 from .._symbolic import Equations, Expression, name, number
+from .law_equations import law_equations
 
 if TYPE_CHECKING:
     from .field import Field
@@ -34,6 +36,8 @@ class _Library(NamedTuple):
 def equations(field: "Field", source: Callable[[], str]) -> Equations:
     """`source` writes the whole field as a NumPy function."""
     names = _distinct(field.state_names + field.input_names)
+    if isinstance(field.law, Network | Symbolic):
+        return law_equations(field, names, source)
     variables, centres = [name(each) for each in names], field.expansion.centres
     states = names[: len(field.state_names)]
     mixing = np.eye(len(states))

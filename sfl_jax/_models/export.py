@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from .._kernels import Points
+from .._laws import Coded
 from .._numerics.translate import translated
 from .._numerics.trees import as_dtype
 from .._symbolic import Expression, evaluate
 from .._symbolic.source import module_source, readable_source
+from .law_rollout import law_rates
 
 if TYPE_CHECKING:
     from .field import Field
@@ -28,6 +30,8 @@ def field_source(field: "Field") -> str:
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         field = as_dtype(jax.device_get(field).widened(), np.float64)
         rates = field.equations().rates
+        if field.law is not None and not isinstance(field.law, Coded):
+            return _law_source(field, rates)
         if _are_whole(rates, field):
             return readable_source(rates, field.input_names)
         return numpy_source(
@@ -35,6 +39,25 @@ def field_source(field: "Field") -> str:
             field.state_names,
             field.input_names,
         )
+
+
+def _law_source(field: "Field", rates: dict[str, Expression]) -> str:
+    law, names = field.law, field.state_names + field.input_names
+    assert law is not None
+    parts = [part for rate in rates.values() for part in rate.walk()]
+    is_plain = all(
+        p.op not in ("opaque", "delayed") and (p.op != "name" or p.value in names) for p in parts
+    )
+    if is_plain and _are_whole(rates, field):
+        return readable_source(rates, field.input_names)
+
+    def whole(t: Any, x: Any, u: Any) -> Any:
+        rates = law_rates(law, Points(x[None], u[None]), t)
+        return (rates if field.positivity is None else field.positivity(x[None], rates))[0]
+
+    notes = ["# Each `u` is the input as it was one delay earlier."] * bool(law.taps)
+    notes += ["# The model's jumps are not part of its rates."] * bool(law.jump_times)
+    return "\n".join([*notes, numpy_source(whole, field.state_names, field.input_names)])
 
 
 def _are_whole(rates: dict[str, Expression], field: "Field") -> bool:

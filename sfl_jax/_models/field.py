@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._data import InputMode
+from .._data import InputMode, Trajectories
 from .._filters import AbstractFilter, Tikhonov
 from .._kernels import AbstractKernel, Points, energy_kernel, has_energy, normals_from
 from .._numerics.compiling import compiled
@@ -30,14 +30,20 @@ from .._numerics.trees import (
 )
 from .._numerics.wide_trees import first_largest, with_remainder
 from .._numerics.widen import plus_remainder, remainder_of, widened
+from .._shooting.law import AbstractLaw
 from .._solvers import AbstractSolver, Expansion, Noise, Penalty
 from .._stencils import AbstractStencil
 from .._symbolic import Equations
 from .constraints import Baseline, Positivity
 from .equations import equations
 from .export import field_source
+from .following import law_variance, outputs_of, sampled_law, start_of, with_run
+from .forecast import Forecast, forecast
+from .law_rollout import law_rates, needs_clock, rates_at, simulate_with_clock
+from .parameters import Estimate, Parameters, parameters_of
 from .report import Report
 from .rollout import Rollout, simulate
+from .score import Score, score
 
 # Points evaluated at a time, which bounds the memory of a large batch.
 _CHUNK = 2048
@@ -60,6 +66,8 @@ class Field(eqx.Module):
         expansion: The learned part.
         known: The part that was given, if any.
         scale: The typical size of each state.
+        law: Stated equations or dense units, which stand in for the learned part.
+        estimate: The uncertainty of the numbers in `law` and `known`.
         report: What `fit` chose and measured; `None` from `solve`.
     """
 
@@ -77,6 +85,8 @@ class Field(eqx.Module):
     positivity: Positivity | None = fixed(default=None)
     # What float32 dropped from a float64 `(expansion, posterior)`; evaluation adds it back.
     remainder: list[Array] | None = fixed(default=None)
+    law: AbstractLaw | None = None
+    estimate: Estimate | None = fixed(default=None)
 
     def __repr__(self) -> str:
         states, inputs = ", ".join(self.state_names), ", ".join(self.input_names)
@@ -120,6 +130,7 @@ class Field(eqx.Module):
     def given_rates(self, points: Points) -> Float[Array, "points n"]:
         """The part of the field that is not learned."""
         rates = jnp.zeros_like(points.x) if self.baseline is None else self.baseline(points.x)
+        rates = rates if self.law is None else rates + law_rates(self.law, points)
         return rates if self.known is None else rates + points.evaluate(self.known)
 
     def free_rates(self, points: Points) -> Float[Array, "points n"]:
@@ -151,15 +162,70 @@ class Field(eqx.Module):
             return equations(self.widened(), functools.partial(field_source, self))
 
     def __call__(
-        self, x: ArrayLike, u: ArrayLike | None = None, *args: Any
+        self, x: ArrayLike, u: ArrayLike | None = None, *args: Any, t: Any = None
     ) -> Float[Array, "*batch n"]:
-        """`dx/dt`. `x` and `u` may have leading batch axes, which broadcast."""
+        """`dx/dt`. `x` and `u` may have leading batch axes, which broadcast.
+
+        A stated model that depends on time needs `t`, one number.
+        """
         if args:
             raise TypeError(
                 "A model is called as `model(x)` or `model(x, u)`. For Diffrax's `(t, y, args)`, "
                 "use `diffrax.ODETerm(model.vector_field)`."
             )
-        return self.map_points(Field.rates, x, u)
+        if self.law is None or not self.law.uses_time:
+            return self.map_points(Field.rates, x, u)
+        if t is None:
+            raise ValueError("This model depends on time: call it as `model(x, t=...)`.")
+        return replace(self, law=rates_at(self.law, t)).map_points(Field.rates, x, u)
+
+    @property
+    def parameters(self) -> Parameters:
+        """The stated parameters, or a discovered equation's coefficients, with their intervals."""
+        self.require_usable()
+        return parameters_of(self)
+
+    def for_run(self, run: int) -> "Field":
+        """The model with the parameters of one training run, where they differ by run."""
+        return with_run(self, run)
+
+    def start(self, u: ArrayLike | None = None) -> Float[Array, " n"]:
+        """The start that the equations state, for a run whose first inputs are `u`."""
+        return start_of(self, u)
+
+    def outputs(
+        self, x: ArrayLike, u: ArrayLike | None = None, t: ArrayLike = 0.0
+    ) -> Float[Array, "*batch k"]:
+        """The measured quantities at these states, in the order of the training data's columns."""
+        return outputs_of(
+            self, with_channels(floating(x), len(self.state_names), "x", "states"), u, t
+        )
+
+    def score(self, data: Trajectories, lead: int | None = None) -> Score:
+        """Simulate each run from its first samples, and compare the rest with the baselines.
+
+        Args:
+            data: Runs with the model's columns, best ones that it was not fitted on.
+            lead: How many samples of each run give its start, its unmeasured states and any
+                values of its own. By default, a tenth of the run and at most 50.
+        """
+        return score(self, data, lead)
+
+    def forecast(
+        self, history: Trajectories, ts: ArrayLike, us: Any = None, *, level: float = 0.9
+    ) -> Forecast:
+        """New measurements at later times, with a band.
+
+        The band holds the noise, the uncertainty of the present state and of the field, and the
+        misfit that `fit` saw. It widens if the model follows `history` unusually badly.
+
+        Args:
+            history: The measurements so far.
+            ts: Increasing times on the same clock, from the last of them on.
+            us: One row per time, or a constant.
+            level: The share of new measurements that the band is to hold.
+        """
+        return forecast(self, history, ts, us, level)
 
     def map_points(self, fn: Callable[..., Array], x: ArrayLike, u: ArrayLike | None) -> Array:
         """`fn(field, points)` over the caller's batch, in bounded memory and the caller's dtype."""
@@ -176,7 +242,7 @@ class Field(eqx.Module):
 
     def vector_field(self, t: Any, x: Array, args: Any = None) -> Array:
         """The signature of `diffrax.ODETerm`, with `args` as the input."""
-        return self(x, args if self.input_names else None)
+        return self(x, args if self.input_names else None, t=t)
 
     def drift(self, x: ArrayLike) -> Float[Array, "*batch n"]:
         """`f(x)`: the field at zero input."""
@@ -223,7 +289,7 @@ class Field(eqx.Module):
 
     def _require_posterior(self) -> None:
         self.require_usable()
-        if self.posterior is not None:
+        if self.posterior is not None or self.estimate is not None:
             return
         filter = self.recipe.filter
         cause = (
@@ -266,20 +332,18 @@ class Field(eqx.Module):
                 or its `ForwardMode` or `DirectAdjoint`.
         """
         self.require_usable()
-        rollout = simulate(
-            self,
-            with_channels(floating(x0), len(self.state_names), "x0", "states"),
-            ts,
-            us,
-            inputs=len(self.input_names),
-            input_mode=self.input_mode,
-            scale=self.scale,
-            dt=dt,
-            rtol=rtol,
-            atol=atol,
-            max_steps=max_steps,
-            adjoint=adjoint,
-        )
+        x0 = with_channels(floating(x0), len(self.state_names), "x0", "states")
+        options = {"dt": dt, "rtol": rtol, "max_steps": max_steps, "adjoint": adjoint}
+
+        def integrate(field: Any, x0: Array, ts: Any, us: Any, inputs: int) -> Rollout:
+            scale, tolerance = (_for_states(each, x0) for each in (self.scale, atol))
+            given = {"inputs": inputs, "input_mode": self.input_mode, "scale": scale}
+            return simulate(field, x0, ts, us, atol=tolerance, **given, **options)
+
+        if needs_clock(self.law):
+            rollout = simulate_with_clock(self, x0, ts, us, integrate)
+        else:
+            rollout = integrate(self, x0, ts, us, len(self.input_names))
         if self.positivity is None:
             return rollout
         # The integrator's own error can cross zero.
@@ -287,6 +351,13 @@ class Field(eqx.Module):
         return replace(
             rollout, xs=jnp.maximum(*aligned(rollout.xs, least.astype(rollout.xs.dtype)))
         )
+
+
+def _for_states(values: Any, x0: Array) -> Any:
+    """With one more entry if time has been added to the states."""
+    if np.shape(values) != (x0.shape[-1] - 1,) or x0.shape[-1] == 1:
+        return values
+    return jnp.pad(floating(values), (0, 1), mode="edge")
 
 
 def with_channels(values: Array, count: int, name: str, what: str) -> Array:
@@ -310,7 +381,10 @@ def _energy(field: Field, points: Points) -> Float[Array, " points"]:
 
 
 def _std(field: Field, points: Points) -> Float[Array, "points n"]:
-    variance = field.posterior.variance(field.expansion, points)
+    if field.posterior is None:
+        variance = law_variance(field, points)
+    else:
+        variance = field.posterior.variance(field.expansion, points)
     # The root has no slope at zero, where a row is known exactly.
     return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
 
@@ -321,6 +395,8 @@ def _sample(field: Field, key: PRNGKeyArray) -> Field:
         field = field.widened()
         return field.posterior.sample(field.expansion, normals_from(key, field.scale.dtype))
 
+    if field.posterior is None:
+        return sampled_law(field, key)
     if not field.is_narrow:
         return replace(field.widened(), expansion=draw(field, key), posterior=None)
     expansion, remainder = with_remainder(precise(draw), field, key)

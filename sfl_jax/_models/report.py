@@ -1,12 +1,15 @@
 """What `fit` chose and measured."""
 
+import textwrap
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._judging.assessment import Assessment
 from .._numerics.names import display_names
 
-CANDIDATES = ("first pass", "smooth", "sparse", "contracting")
+CANDIDATES = ("first pass", "smooth", "sparse", "contracting", "linear", "network", "stated")
 
 # Below this share, the input is in effect constant or a function of the state.
 _LEAST_EXCITATION = 0.05
@@ -24,6 +27,7 @@ class Report(eqx.Module):
         held_out: Whether they were compared on data that they were not solved on.
         horizon: The typical duration of a rollout.
         excitation: The share of each input's size that no smooth function of the state explains.
+        assessment: What the verdict rests on. A model from a file of version 1 has none.
     """
 
     chosen: Int[Array, ""]
@@ -43,6 +47,7 @@ class Report(eqx.Module):
     lowered: Int[Array, ""]
     gaps: Int[Array, ""]
     outliers: Int[Array, ""]
+    assessment: Assessment | None
     stencil: str = eqx.field(static=True)
     state_names: tuple[str, ...] = display_names()
     input_names: tuple[str, ...] = display_names()
@@ -50,6 +55,16 @@ class Report(eqx.Module):
     @property
     def choice(self) -> str:
         return CANDIDATES[int(self.chosen)]
+
+    @property
+    def verdict(self) -> str:
+        """`"good"`, `"approximate"` or `"poor"`; `"unknown"` for a file of version 1."""
+        return "unknown" if self.assessment is None else self.assessment.verdict
+
+    @property
+    def reason(self) -> str:
+        """Why it has that verdict, and what to try."""
+        return "Fit it again for one." if self.assessment is None else self.assessment.reason
 
     @property
     def rollout_error(self) -> float:
@@ -75,18 +90,20 @@ class Report(eqx.Module):
         where = "held-out" if self.held_out else "training"
         runs = "trajectory" if self.trajectories == 1 else "trajectories"
         lines = [
+            textwrap.fill(f"Verdict: {self.verdict}. {self.reason}", 100),
+            "",
             f"Chose the {self.choice} model.",
             f"Rollout error: {self.rollout_error:.3g} of each state's spread, noise included, "
             f"over {float(self.horizon):.3g} time units of training data.",
             f"Data: {self.samples} samples in {self.trajectories} {runs}; "
             f"{self.outliers} outliers set aside; {self.gaps} long gaps left unbridged.",
-            f"Stencil: {self.stencil} on {self.nodes} nodes; {self.lowered} at lower order.",
+            f"Steps: {self.stencil} on {self.nodes} nodes; {self.lowered} at lower order.",
             "",
             f"{'candidate':<14}{where + ' error':>14}{'-log evidence':>15}",
         ]
         errors, scores = np.asarray(self.rollout_errors), np.asarray(self.neg_log_evidences)
         for k in np.flatnonzero(self.tried):
-            score = f"{scores[k]:.1f}" if k else "-"
+            score = f"{scores[k]:.1f}" if k and scores[k] else "-"
             lines.append(f"{CANDIDATES[k]:<14}{errors[k]:>14.3g}{score:>15}")
         width = max(14, *(len(name) + 1 for name in self.state_names))
         lines += ["", f"{'noise':<{width}}{'measurement':>14}{'relative':>15}{'process':>12}"]
@@ -94,5 +111,5 @@ class Report(eqx.Module):
         measurement, relative, process = ([f"{x:.2g}" for x in level] for level in levels)
         for k, name in enumerate(self.state_names):
             first, second = (measurement[k], relative[k]) if k < len(relative) else ("-", "-")
-            lines.append(f"{name:<{width}}{first:>14}{second:>15}{process[k]:>12}")
+            lines.append(f"{name:<{width}}{first:>14}{second:>15}{(process + ['0'] * k)[k]:>12}")
         return "\n".join(lines + [f"\nWarning: {warning}" for warning in self.warnings])

@@ -286,3 +286,14 @@ def unpivoted_inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
 def _unpivoted_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = unpivoted_inverse(*primals)
     return inverse, -inverse @ tangents[0] @ inverse
+
+
+def log_determinants(matrices: Float[Array, "count n n"]) -> Float[Array, ""]:
+    """Their sum, by elimination: for many small matrices with strong diagonals."""
+
+    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
+        pivots = rest[:, k, k]
+        update = rest[:, :, k, None] * rest[:, None, k] / pivots[:, None, None]
+        return rest - update, jnp.log(jnp.abs(pivots)).sum()
+
+    return lax.scan(eliminate, matrices, jnp.arange(matrices.shape[-1]))[1].sum()

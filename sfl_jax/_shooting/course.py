@@ -135,3 +135,9 @@ def delayed_inputs(
         return jnp.repeat(((last - first) / widths)[:, None], len(SHARES), axis=1)
 
     return jax.vmap(tapped, out_axes=-1)(run.us[:, 0, np.asarray(taps)].T, delays, before)
+
+
+def rounded_nodes(nodes: int) -> int:
+    """Up to one of four sizes in each octave, so that data of similar size shares compiled code."""
+    grain = 1 << max(nodes.bit_length() - 3, 3)
+    return -(-nodes // grain) * grain

@@ -57,7 +57,7 @@ class Member(NamedTuple):
         own: Each run's shifts of the `per_run` parameters, and then its free start.
         free: The parameters that may move.
         precision: Of a normal prior about zero.
-        own_precision: Of a normal prior about `own_mean`.
+        own_precision: Of a normal prior about `own_mean`, for all runs or for each.
         damping: If it is zero, a first one is chosen.
     """
 
@@ -67,7 +67,7 @@ class Member(NamedTuple):
     free: Bool[Array, "*batch p"]
     precision: Float[Array, "*batch p"]
     own_mean: Float[Array, "*batch runs q"]
-    own_precision: Float[Array, "*batch q"]
+    own_precision: Float[Array, "..."]
     noise: Noise
     damping: Float[Array, "*batch"]
 
@@ -187,7 +187,9 @@ def _priors(task: Task, member: Member) -> tuple[tuple[Array, ...], ...]:
 
     def own(v: Array) -> Array:
         gap = v - member.own_mean
-        return jnp.stack([_ANCHOR * jnp.arcsinh(gap), jnp.sqrt(member.own_precision)[None] * gap])
+        return jnp.stack(
+            [_ANCHOR * jnp.arcsinh(gap), jnp.sqrt(jnp.atleast_2d(member.own_precision)) * gap]
+        )
 
     def terms(residuals: Any, v: Array) -> tuple[Array, ...]:
         values, slopes = jax.jvp(residuals, (v,), (jnp.ones_like(v),))

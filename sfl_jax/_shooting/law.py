@@ -32,6 +32,10 @@ class AbstractLaw(eqx.Module):
     def measured_states(self) -> tuple[int, ...]:
         """For each output, the state that it equals or follows, or -1."""
 
+    def open_starts(self, states: int) -> np.ndarray:
+        """The states whose start the law does not state."""
+        return np.arange(states)
+
     def start(self, free: Vector, t: Scalar, u: Vector) -> Vector:
         """The first state, from those of its entries that the law leaves open."""
         return free

@@ -19,7 +19,13 @@ def _to_version_2(name: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any
         return name, fields | {"softness": 0.0}
     if name == "Report":  # The winner's error when it was compared is all that is known.
         errors = np.take_along_axis(fields["rollout_errors"], fields["chosen"][..., None], -1)
-        return name, fields | {"model_error": errors[..., 0]}
+        by_candidate = {
+            key: np.pad(fields[key], [(0, 0)] * (errors.ndim - 1) + [(0, 3)])
+            for key in ("rollout_errors", "neg_log_evidences", "tried")
+        }
+        return name, fields | by_candidate | {"model_error": errors[..., 0], "assessment": None}
+    if name == "Field":
+        return name, fields | {"law": None, "estimate": None}
     return name, fields
 
 

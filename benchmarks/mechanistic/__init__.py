@@ -1,0 +1,1 @@
+"""Parameter estimation in stated equations, beside least squares on ODE solvers."""

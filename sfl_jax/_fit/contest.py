@@ -1,0 +1,104 @@
+"""Where no equation fits exactly, candidates are compared by forecasts of held-out data."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data import Trajectories
+from .._judging.replay import Replay
+from .._models import Field
+from .._shooting.law import AbstractLaw
+from .._shooting.tracking import Habits, part, predict
+from .recording import Recording
+
+_HISTORY, _ORIGINS, _MOST_WINDOWS = 50, 4, 24
+# Without inputs, a forecast runs for at most this many time scales.
+_HORIZON_TIMESCALES, _LEAST_HORIZON_STEPS = 40, 32
+# Held-out errors within this factor of the least count as equal.
+_TIE = 1.1
+
+
+class Entry(NamedTuple):
+    """Attributes:
+    freedom: How many numbers the data determined in it.
+    finish: Fits it on all the data; `None` for a candidate of the engine.
+    """
+
+    name: str
+    replay: Replay
+    error: float
+    freedom: float
+    is_equation: bool
+    finish: Callable[[Replay], Field] | None = None
+
+
+def pieces_of(recording: Recording, first: np.ndarray, end: np.ndarray) -> Trajectories:
+    """Stretches of the samples as runs. Their columns are the measured states."""
+    samples = recording.samples
+    steps = samples.steps * samples.linked
+    inputs = (samples.us,) if recording.input_mode else ()
+    columns = np.cumsum(steps) - steps, samples.xs[:, : recording.measured], *inputs
+    return part(Trajectories(*columns, input_mode=recording.input_mode), 0 * first, first, end)
+
+
+def bounds_of(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each stretch of equal numbers starts and ends."""
+    first = np.flatnonzero(np.diff(numbers, prepend=np.nan))
+    return first, np.append(first[1:], len(numbers))
+
+
+def held_out_samples(recording: Recording) -> np.ndarray:
+    """Every third run if that is a fair share, and otherwise the last third of each."""
+    runs = recording.runs
+    if 0.15 < np.mean((runs % 3 == 1)[recording.samples.linked]) < 0.5:
+        return runs % 3 == 1
+    return (np.arange(len(runs)) - np.searchsorted(runs, runs)) / np.bincount(runs)[runs] >= 2 / 3
+
+
+class Contest(NamedTuple):
+    """Forecasts from a few origins in each held-out stretch, given the samples before them."""
+
+    recording: Recording
+    is_held_out: np.ndarray
+    windows: Trajectories
+    lead: np.ndarray
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Contest":
+        is_held_out, runs = held_out_samples(recording), recording.runs
+        first, end = bounds_of(2 * runs + is_held_out)
+        first, end = first[is_held_out[first]], end[is_held_out[first]]
+        begin = np.searchsorted(runs, runs[first])
+        # A state that is known only at the start of a run needs all of the run since then.
+        is_followed = recording.followed[: recording.measured].all()
+        least = -(-len(recording.spread) // recording.measured)
+        first = np.maximum(first, begin + np.clip((end - begin) // 20, least, _HISTORY))
+        shares = np.arange(_ORIGINS if is_followed else 1)[:, None] / (2 * _ORIGINS)
+        origins = first + (shares * (end - first)).astype(int)
+        rows = np.stack(np.broadcast_arrays(origins, begin, end)).reshape(3, -1)
+        rows = np.unique(rows[:, rows[0] < rows[2]], axis=1)
+        origins, begin, end = rows[
+            :, np.unique(np.linspace(0, rows.shape[1] - 1, _MOST_WINDOWS).astype(int))
+        ]
+        if recording.input_mode is None:
+            ahead = _HORIZON_TIMESCALES * recording.timescale / recording.usual_step
+            end = np.minimum(end, origins + int(max(ahead, _LEAST_HORIZON_STEPS)))
+        begin = np.maximum(begin, origins - _HISTORY) if is_followed else begin
+        return cls(recording, is_held_out, pieces_of(recording, begin, end), origins - begin)
+
+    def entry(
+        self, name: str, law: AbstractLaw, habits: Habits, freedom: float, is_equation: bool
+    ) -> Entry:
+        replay = Replay(self.windows, predict(law, habits, self.windows, self.lead), self.lead)
+        error = replay.error(self.recording.spread[: self.recording.measured])
+        return Entry(name, replay, error, freedom, is_equation)
+
+
+def winner(entries: Sequence[Entry]) -> Entry:
+    """Of those that predict about equally well, the simplest."""
+    limit = _TIE * min(entry.error for entry in entries)
+    equal = [entry for entry in entries if entry.error <= limit]
+    rank = min((not entry.is_equation, entry.freedom) for entry in equal)
+    alike = [e for e in equal if (not e.is_equation, e.freedom) <= (rank[0], 1.25 * rank[1])]
+    return min(alike, key=lambda entry: entry.error)

@@ -1,0 +1,154 @@
+"""From the best start to the estimate: its steps, its noise and its priors are settled in turn."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._numerics.compiling import cold_program
+from .._numerics.trees import replace
+from .._shooting.batches import descend_all, redundancy, restarted
+from .._shooting.descent import Covariance, Descent, Member, Task, covariance
+from .._solvers import Noise
+
+_STEPS, _TOLERANCE = 200, 1e-9
+_MOST_SUBSTEPS = 64
+# Halving the steps may change the misses by this much in all, in squared deviations.
+_TRUNCATION = 0.01
+_LEAST_NOISE = 1e-6
+# Relative noise must earn this many nats, and is tried with these shares of an absolute part.
+_RELATIVE_COST = 3.0
+_KNEES = 10.0 ** np.arange(0.5, -6.5, -0.5)
+_POOLING_ROUNDS = 30
+
+covariance_of = cold_program(covariance)
+
+
+class Fit(NamedTuple):
+    task: Task
+    end: Descent
+
+    @property
+    def member(self) -> Member:
+        return self.end.member
+
+    @property
+    def seen(self) -> np.ndarray:
+        return ~np.isnan(self.task.course.ys)
+
+    @property
+    def redundancy(self) -> float:
+        return redundancy(self.end.at.misses, self.seen)
+
+    @property
+    def freedom(self) -> float:
+        """How many numbers the data has determined, the runs' own included."""
+        member, spread = self.member, self.covariance()
+        shared = (1 - member.precision * np.diag(spread.shared))[member.free]
+        own = 1 - member.own_precision * np.einsum("rqq->rq", spread.own)
+        return float(shared.clip(0, 1).sum() + own.clip(0, 1)[self.seen.any(axis=(1, 2))].sum())
+
+    def squares(self, misses: np.ndarray) -> np.ndarray:
+        """Over the variance that outliers are judged by."""
+        squares = (misses / self.end.at.level) ** 2
+        return squares / max(squares.sum() / self.seen.sum(), 1) ** ~self.task.is_learned
+
+    def covariance(self, free: np.ndarray | None = None) -> Covariance:
+        at = self.end.at._replace(path=None, misses=self.end.at.misses[:0, :0])
+        return jax.device_get(covariance_of(at, self.member.free if free is None else free))
+
+    def descended(
+        self, steps: int = _STEPS, tolerance: float = _TOLERANCE, **changes: object
+    ) -> "Fit":
+        member = restarted(self.member, **changes)
+        return Fit(self.task, descend_all(self.task, [member], steps, tolerance)[0])
+
+
+def with_enough_substeps(fit: Fit, steps: int = _STEPS) -> tuple[Fit, bool]:
+    """And whether its path is then accurate."""
+    while (substeps := int(fit.task.integrator.substeps)) < _MOST_SUBSTEPS:
+        integrator = replace(fit.task.integrator, substeps=np.asarray(2 * substeps))
+        finer = Fit(replace(fit.task, integrator=integrator), fit.end).descended(0)
+        change = np.sum((finer.end.at.misses - fit.end.at.misses) ** 2, axis=(0, 1))
+        # By the misses themselves, since stated noise may be far too large or small.
+        squares = np.sum(fit.end.at.misses**2) / fit.seen.sum()
+        level = np.where(fit.task.is_learned, fit.end.at.level**2, squares)
+        if (
+            np.isfinite(finer.end.at.cost)
+            and np.sum(change / (level + _LEAST_NOISE**2))
+            < _TRUNCATION * fit.redundancy * fit.freedom
+        ):
+            return fit, True
+        if not np.isfinite(finer.end.at.cost):
+            return fit, False
+        fit = finer.descended(steps)
+    return fit, False
+
+
+def with_relative_noise(fit: Fit) -> Fit:
+    """For each output whose misses grow with its value."""
+    for _ in range(3):
+        ys, outputs, noise = fit.task.course.ys, fit.end.at.path.outputs, fit.member.noise
+        absolute, relative = np.exp(noise.log_measurement), np.exp(noise.log_relative)  # pyright: ignore[reportArgumentType, reportCallIssue]
+        chosen = relative.copy()
+        for k in np.flatnonzero(fit.task.is_learned):
+            y, h = ys[..., k][fit.seen[..., k]], outputs[..., k][fit.seen[..., k]]
+            size = np.sqrt(np.mean(y**2)) or 1.0
+            # An exact zero would be infinitely likely under purely relative noise.
+            knees = size * np.append(1e9, _KNEES[: None if y.all() else 4])[:, None]
+            misses = knees * (np.arcsinh(y / knees) - np.arcsinh(h / knees))
+            costs = len(y) * np.log(np.mean(misses**2, axis=1) + (_LEAST_NOISE * knees[-1]) ** 2)
+            costs = (costs + np.log1p((y / knees) ** 2).sum(axis=1)) / 2
+            costs[1:] += _RELATIVE_COST + 0.2 * np.arange(len(costs) - 1)
+            chosen[k] = absolute[k] / knees[costs.argmin(), 0]
+        if np.allclose(np.log(chosen), np.log(relative), atol=0.5):
+            break
+        trial = fit.descended(noise=jax.device_get(Noise(absolute, relative=chosen)))
+        if not trial.end.at.cost < fit.end.at.cost:
+            break
+        fit = trial
+    return fit
+
+
+def with_pooling(fit: Fit) -> Fit:
+    """The spread of the runs' own parameters that has the greatest evidence, by MacKay's rule."""
+    count, runs = len(fit.task.per_run), len(fit.member.own)
+    for _ in range(_POOLING_ROUNDS if count and runs > 1 else 0):
+        spread, precision = fit.covariance(), fit.member.own_precision
+        variances = np.einsum("rqq->rq", spread.own)
+        variances = variances + np.einsum(
+            "rqp,ps,rqs->rq", spread.response, spread.shared, spread.response
+        )
+        freedom = np.sum(1 - precision * variances, axis=0)[:count]
+        squares = np.sum(fit.member.own[:, :count] ** 2, axis=0) / fit.redundancy
+        wanted = np.clip(freedom / (squares + 1e-12), 1e-2, 1e6)
+        if np.allclose(np.log(wanted), np.log(precision[:count]), atol=0.02):
+            break
+        fit = fit.descended(tolerance=1e-5, own_precision=np.append(wanted, precision[count:]))
+    return fit
+
+
+def relevant(fit: Fit, groups: np.ndarray, prune: bool = False) -> Member:
+    """With the prior of each numbered group of weights moved likewise; -1 is in none.
+
+    Where successive misses are alike, each says less, so the prior counts for more.
+    """
+    member, inside = fit.member, (groups >= 0) & fit.member.free
+    if not inside.any():
+        return member
+    determined = (1 - member.precision * np.diag(fit.covariance().shared)).clip(0, 1)
+    freedom, squares = (
+        np.bincount(groups[inside], each[inside], groups.max() + 1)[groups]
+        for each in (determined, member.shared**2)
+    )
+    precision = fit.redundancy * np.clip(freedom / (squares + 1e-12), 0.02, 1e8 if prune else 50)
+    # A weight within two standard errors of zero has not earned its place. Terms that stand in
+    # for one another all look idle, so only the worst third go at a time.
+    is_idle = prune & inside & (precision > member.precision) & (freedom < 0.75)
+    if is_idle.any():
+        is_idle &= precision >= np.quantile(precision[is_idle], 2 / 3)
+    return member._replace(
+        precision=np.where(inside, precision, member.precision),
+        shared=np.where(is_idle, 0, member.shared),
+        free=member.free & ~is_idle,
+    )

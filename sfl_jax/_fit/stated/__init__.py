@@ -1,0 +1,1 @@
+"""Estimating the parameters of a model that the user states."""

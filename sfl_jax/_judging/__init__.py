@@ -1,0 +1,1 @@
+"""How good a model's predictions are: beside simple baselines, and beside the noise."""

@@ -1,0 +1,72 @@
+"""Members on the host, and the batches of one size in which the device descends them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._solvers import Noise
+from .descent import Descent, Member, Task, descend
+
+BATCH, _SMALL_TASK = 8, 4096
+
+
+def plain_member(shared: np.ndarray, own: np.ndarray, noise: Noise) -> Member:
+    """With everything free, no nudging, and no prior but a pull towards this `own`."""
+    zero = np.zeros((), own.dtype)
+    return Member(
+        shared=shared,
+        own=own,
+        gain=zero,
+        free=np.ones(len(shared), bool),
+        precision=np.zeros(len(shared), own.dtype),
+        own_mean=own,
+        own_precision=np.zeros(own.shape[1], own.dtype),
+        noise=noise,
+        damping=zero,
+    )
+
+
+def descend_all(
+    task: Task, members: Sequence[Member], steps: int, tolerance: float = 1e-3, batch: int = 0
+) -> list[Descent]:
+    dtype, results = task.course.ys.dtype, []
+    # A small task fills up its batch, so that it is compiled for one size only.
+    batch = batch or (BATCH if task.course.steps.size <= _SMALL_TASK else 1)
+
+    def stack(*leaves: Any) -> np.ndarray:
+        stacked = np.stack(leaves)
+        return stacked if stacked.dtype == bool else stacked.astype(dtype)
+
+    for start in range(0, len(members), batch):
+        some = list(members[start : start + batch])
+        stacked = jax.tree.map(stack, *some, *some[:1] * (batch - len(some)))
+        found = descend(task, stacked, np.asarray(steps), np.asarray(tolerance, dtype))
+        leaves, structure = jax.tree.flatten(jax.device_get(found))
+        results += [structure.unflatten([x[k, ...] for x in leaves]) for k in range(len(some))]
+    return results
+
+
+def restarted(member: Member, **changes: Any) -> Member:
+    """With other settings, which make its damping stale."""
+    return member._replace(damping=np.zeros(()), **changes)
+
+
+def persistence(misses: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The correlation of each output's successive misses, which are `(runs, nodes, outputs)`."""
+    found = []
+    for column, is_seen in zip(np.moveaxis(misses, 2, 0), np.moveaxis(seen, 2, 0), strict=True):
+        values, same_run = column[is_seen], np.diff(np.nonzero(is_seen)[0]) == 0
+        products = (values[1:] * values[:-1])[same_run]
+        found.append(products.sum() / max(values @ values, 1e-300))
+    return np.array(found)
+
+
+def redundancy(misses: np.ndarray, seen: np.ndarray) -> float:
+    """How many successive measurements say as much as one independent one would."""
+    counts = seen.sum(axis=(0, 1))
+    rho = float(persistence(misses, seen) @ counts / max(counts.sum(), 1))
+    # A correlation that chance could give counts as none.
+    rho = min(rho, 0.98) if rho > 2.5 / np.sqrt(max(counts.sum(), 1)) else 0.0
+    return (1 + rho) / (1 - rho)
