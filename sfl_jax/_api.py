@@ -34,6 +34,7 @@ from ._kernels import (
     Terms,
 )
 from ._models import Field, Report, Rollout
+from ._models.design import design_input
 from ._models.forecast import Forecast
 from ._models.parameters import Parameters
 from ._models.score import Score
@@ -108,6 +109,7 @@ __all__ = [
     "Tikhonov",
     "Trajectories",
     "Windows",
+    "design_input",
     "fit",
     "fixed",
     "gcv",

@@ -4,7 +4,7 @@ import argparse
 
 import jax
 
-from . import constraints, coverage, structure
+from . import constraints, coverage, design, structure
 
 SUITES = {
     "constraints": (constraints.COLUMNS, constraints.rows),
@@ -12,6 +12,7 @@ SUITES = {
     "scarce_structure": (structure.COLUMNS, structure.scarce_rows),
     "coverage": (coverage.COLUMNS, coverage.rows),
     "smooth_coverage": (coverage.COLUMNS, coverage.smooth_rows),
+    "design": (design.COLUMNS, design.rows),
 }
 
 
