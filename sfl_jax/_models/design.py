@@ -190,7 +190,7 @@ def _visited(task: _Task, guesses: Any) -> tuple[Array, Array]:
 
 
 @compiled
-def _gaps(task: _Task, xs: Array, us: Array) -> Float[Array, "draws points n"]:
+def _gaps(task: _Task, xs: Any, us: Any) -> Float[Array, "draws points n"]:
     """A square root of the posterior covariance of the rates at these points."""
     rates = jax.vmap(lambda draw: eqx.combine(draw, task.common)(xs, us))(task.draws)
     return (rates - rates.mean(axis=0, keepdims=True)) / (_DRAWS - 1) ** 0.5

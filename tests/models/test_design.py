@@ -18,6 +18,12 @@ def spring(us):
     return np.stack([np.real(z), np.imag(z)], axis=-1)
 
 
+def information(us):
+    """Of linear regression on the true path."""
+    rows = np.column_stack([np.ones(len(TS)), spring(us), us])
+    return np.linalg.slogdet(rows.T @ rows)[1]
+
+
 @pytest.fixture(scope="module")
 def model():
     rng = np.random.default_rng(0)
@@ -30,8 +36,10 @@ def model():
 def test_the_design_finds_the_resonance_or_keeps_to_its_region(model):
     us = sfl.design_input(model, [0, 0], TS, -1, 1)
     assert us.shape == (40, 1) and np.abs(us).max() <= 1
-    # Each half period of a square wave at resonance adds 2 to the amplitude, and none adds more.
-    assert np.linalg.norm(spring(us)[-1]) > 0.85 * 2 * TS[-1] / np.pi
+    rng = np.random.default_rng(1)
+    binary = [rng.choice([-1, 1], 40)[np.arange(40) // hold] for hold in [2, 4, 8, 16] * 50]
+    assert information(us) > np.quantile(list(map(information, binary)), 0.97)
+    assert np.abs(spring(us)).max() > 4  # It takes resonance: a constant input reaches 2.
     us = sfl.design_input(model, [0, 0], TS, -1, 1, region=(-2, 2))
     assert 1.5 < np.abs(spring(us)).max() < 2.8
 
