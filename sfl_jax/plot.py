@@ -1,5 +1,5 @@
 """Pictures of a model and its data. Each function returns a Matplotlib figure."""
 
-from ._plots import phase_portrait, residuals, rollouts, spectrum
+from ._plots import forecast, phase_portrait, residuals, rollouts, score, spectrum
 
-__all__ = ["phase_portrait", "residuals", "rollouts", "spectrum"]
+__all__ = ["forecast", "phase_portrait", "residuals", "rollouts", "score", "spectrum"]

@@ -2,7 +2,7 @@
 
 import typer
 
-from .commands import demo, export, fit, show, simulate
+from .commands import demo, export, fit, forecast, score, show, simulate
 from .shell import command
 
 app = typer.Typer(
@@ -13,5 +13,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for function in (fit, simulate, show, export, demo):
+for function in (fit, score, forecast, simulate, show, export, demo):
     app.command()(command(function))

@@ -15,6 +15,11 @@ Tables = Annotated[
 CsvFile = Annotated[
     Path | None, Option("--out", "-o", help="A CSV file. By default, standard output.")
 ]
+Lead = Annotated[
+    int | None, Option(min=0, help="How many samples of each test run are given, to start from.")
+]
+Plot = Annotated[Path | None, Option(help="Draw the first three runs, in a PNG, PDF or SVG file.")]
+Input = Annotated[str | None, Option(help="One constant value per input.")]
 Force = Annotated[bool, Option("--force", help="Replace output files that exist.")]
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import typer
 
 from .._models import Field
+from .._models.score import Score
 from .shell import write
 
 
@@ -18,12 +20,23 @@ def description(model: Field, missing: list[str] | None = None) -> str:
     heading = f"States: {', '.join(model.state_names)}"
     if model.input_names:
         heading += f"\nInputs ({model.input_mode}): {', '.join(model.input_names)}"
-    report = [] if model.report is None else [repr(model.report)]
+    report = [] if model.report is None else repr(model.report).split("\n\n", 1)
     if missing:
         ending = f"The equations need your own code. Pass `sfl.load` {', '.join(missing)}."
     else:
         ending = model.equations()
-    return "\n\n".join([heading, *report, ending])
+    is_named = model.estimate is not None and model.estimate.names and not missing
+    table = [repr(model.parameters)] if is_named else []
+    return "\n\n".join([*report[:1], heading, *report[1:], ending, *table])  # The verdict first.
+
+
+def score_text(score: Score) -> str:
+    """The table of errors, and with several runs a line for each."""
+    if len(score.data) == 1:
+        return repr(score)
+    names, rows = score.data.state_names, score.run_rmse
+    table = pd.DataFrame(rows, pd.Index(score.data.run_names), pd.Index(names, name="RMSE by run"))
+    return f"{score!r}\n\n{table.to_string(float_format='{:.4g}'.format, na_rep='-')}"
 
 
 def as_csv(names: Sequence[str], labels: Sequence[str], blocks: Sequence[np.ndarray]) -> str:

@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data import Trajectories
+from .._laws import Coded, Symbolic
 from .._models import Field
+from .._models.following import following
 from .._numerics.status import Status, raise_on_failure
 from .._numerics.trees import replace
+from .._shooting.tracking import follow, paths_of
 from .smooth import smoothed_if_possible
 
 # Later samples say little about the start, and a long run would be slow to smooth.
@@ -37,6 +40,62 @@ def runs_of(data: Trajectories) -> list[Run]:
     us = [None] * len(xs) if data.us is None else np.asarray(data.us, float)
     runs = map(Run, origins, elapsed, xs, us, data.run_names)
     return [run.at(rows) for run, rows in zip(runs, np.asarray(data.present), strict=True)]
+
+
+def data_of(runs: Sequence[Run], like: Trajectories) -> Trajectories:
+    """The inverse of `runs_of`, with the columns of `like`."""
+    origins, ts, xs, us, labels = map(list, zip(*runs, strict=True))
+    ts, xs, us = (
+        # One run is no list, which could pass for a column of times.
+        each if len(runs) > 1 else each[0]
+        for each in (ts, xs, us)
+    )
+    data = Trajectories(
+        *(ts, xs, None if like.us is None else us),
+        input_mode=like.input_mode,
+        state_names=like.state_names,
+        input_names=like.input_names,
+        run_names=labels,
+    )
+    return replace(data, origin=data.origin + np.array(origins))
+
+
+def is_stated(model: Field) -> bool:
+    """Whether it is equations alone, whose runs may have parameters and outputs of their own."""
+    return isinstance(model.law, Symbolic | Coded) and model.posterior is None
+
+
+class Replayed(NamedTuple):
+    """Attributes:
+    names: The states, and then the outputs that are not states.
+    places: Where among them each of the model's outputs is.
+    values: For each run, one row per sample.
+    """
+
+    names: tuple[str, ...]
+    places: list[int]
+    values: list[np.ndarray]
+
+
+def replayed(model: Field, data: Trajectories, is_free: bool = True) -> Replayed:
+    """Each run of a stated model, with the start and the parameters of its own that fit it best.
+
+    Unless `is_free`, the states follow the measurements as firmly as they did in the fit.
+    """
+    with following(model, data, "replay") as (_, law, habits, data):
+        counts = np.sum(data.present, axis=1)
+        followed = follow(law, replace(habits, window=counts.max()), data, counts)
+        free = followed.member._replace(gain=0 * followed.member.gain)
+        path = paths_of(followed.task, free) if is_free else followed.path
+        states, outputs = map(followed.at_samples, (path.states, path.outputs))
+    names, places = list(model.state_names), []
+    is_named = isinstance(law, Symbolic) and law.is_stated
+    for output, state in zip(data.state_names, law.measured_states, strict=True):
+        is_state = state >= 0 and (not is_named or output == names[state])
+        places.append(state if is_state else len(names))
+        names += [] if is_state else [output + "_" * (output in names)]
+    values = np.concatenate([states, outputs[..., np.array(places) >= states.shape[-1]]], axis=-1)
+    return Replayed(tuple(names), places, [z[:n] for z, n in zip(values, counts, strict=True)])
 
 
 def starts(model: Field, runs: Sequence[Run]) -> np.ndarray:

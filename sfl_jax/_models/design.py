@@ -70,6 +70,8 @@ def design_input(
         raise TypeError(f"`model` must be a model from `sfl.fit`, got a {type(model).__name__}.")
     if not model.input_names:
         raise ValueError("This model has no inputs to design. Fit it to data with `us`.")
+    if model.law is not None and model.law.uses_time:
+        raise ValueError("This model depends on time. State that dependence as an input instead.")
     bounds = _box(low, high, model.input_names, "`low` and `high`")
     if (bounds[0] == bounds[1]).all():
         raise ValueError("`low` equals `high`, which leaves nothing to choose. Widen the bounds.")

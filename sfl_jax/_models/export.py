@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from .._kernels import Points
-from .._laws import Coded
+from .._laws import Coded, Symbolic
 from .._numerics.translate import translated
 from .._numerics.trees import as_dtype
 from .._symbolic import Expression, evaluate
 from .._symbolic.source import module_source, readable_source
+from .law_equations import numbers_of
 from .law_rollout import law_rates
 
 if TYPE_CHECKING:
@@ -48,15 +49,18 @@ def _law_source(field: "Field", rates: dict[str, Expression]) -> str:
     is_plain = all(
         p.op not in ("opaque", "delayed") and (p.op != "name" or p.value in names) for p in parts
     )
+    notes = ["# Each `u` is the input as it was one delay earlier."] * bool(law.taps)
+    notes += ["# The model's jumps are not part of its rates."] * bool(law.jump_times)
+    if isinstance(law, Symbolic) and law.is_stated and law.correction is None and not law.taps:
+        definitions = numbers_of(law) | law.system.definitions
+        return "\n".join([*notes, readable_source(law.system.rates, law.input_names, definitions)])
     if is_plain and _are_whole(rates, field):
-        return readable_source(rates, field.input_names)
+        return "\n".join([*notes, readable_source(rates, field.input_names)])
 
     def whole(t: Any, x: Any, u: Any) -> Any:
         rates = law_rates(law, Points(x[None], u[None]), t)
         return (rates if field.positivity is None else field.positivity(x[None], rates))[0]
 
-    notes = ["# Each `u` is the input as it was one delay earlier."] * bool(law.taps)
-    notes += ["# The model's jumps are not part of its rates."] * bool(law.jump_times)
     return "\n".join([*notes, numpy_source(whole, field.state_names, field.input_names)])
 
 

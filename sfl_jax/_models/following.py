@@ -182,9 +182,7 @@ def following(field: "Field", data: Any, call: str) -> Iterator[Following]:
         raise TypeError(f"`{call}` cannot run under `jit`, `vmap` or `grad`. Use `simulate`.")
     data = jax.device_get(matched(field, data))
     raise_on_failure(data.status)
-    if not (is_measured := np.asarray(data.mask).any(axis=(1, 2))).all() and not _knows_start(
-        field
-    ):
+    if not (is_measured := np.asarray(data.mask).any(axis=(1, 2))).all() and not knows_start(field):
         raise ValueError(f"Run {is_measured.argmin()} has no measurement to start from.")
     with jax.enable_x64(has_float64()):
         field = as_dtype(jax.device_get(field).widened(), jax.dtypes.canonicalize_dtype(float))
@@ -195,7 +193,7 @@ def following(field: "Field", data: Any, call: str) -> Iterator[Following]:
         yield Following(field, law, jax.device_get(habits), data)
 
 
-def _knows_start(field: "Field") -> bool:
+def knows_start(field: "Field") -> bool:
     return field.law is not None and not len(field.law.open_starts(len(field.state_names)))
 
 

@@ -1,5 +1,6 @@
 """The equations of a model that shooting fitted."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -7,9 +8,9 @@ import jax
 import numpy as np
 
 from .._laws import Network, Symbolic
-from .._numerics.trees import replace
+from .._numerics.trees import as_dtype, replace
 from .._shooting.law import values_of, with_values
-from .._symbolic import Equations, Expression, as_text, name, number, quoted
+from .._symbolic import ODE, Equations, Expression, Parameter, as_text, name, number, quoted
 from .law_rollout import law_rates
 
 if TYPE_CHECKING:
@@ -34,21 +35,38 @@ def law_equations(field: "Field", names: list[str], source: Callable[[], str]) -
             for term, value in zip(row, other.values(), strict=False):
                 square[term] += ((value - row[term]) / _NUDGE) ** 2
     errors = [{term: square**0.5 for term, square in row.items()} for row in squares]
-    by_state = [dict(zip(states, each, strict=True)) for each in (rows, errors, shares)]
+    by_state: Any = [dict(zip(states, each, strict=True)) for each in (rows, errors, shares)]
+    written = functools.partial(Equations.of, by_state[0], by_state[1], by_state[2], source)
     if isinstance(law, Network):
         delayed = [variable for variable in _variables(law, names) if variable.op == "delayed"]
         starts = [tap.value for tap, b in zip(delayed, law.before, strict=True) if abs(b) < 0.1]
-        plain = Equations.of(*by_state, source)
+        plain = written()
         text = "\n".join([plain, *(f"{quoted(key)}(0) = 0" for key in starts)])
-        return Equations.of(*by_state, source, text=text)
+        return written(text=text)
     if not law.is_stated:
-        return Equations.of(*by_state, source)
-    numbers = _numbers(law)
+        return written()
+    numbers = numbers_of(law)
     definitions = {key: e.substituted(numbers) for key, e in law.system.definitions.items()}
-    return Equations.of(*by_state, source, definitions, _stated_text(law, names, shares))
+    text = _stated_text(law, names, shares)
+    return written(definitions, text, _restated(law, field))
 
 
-def _numbers(law: Symbolic) -> dict[str, Expression]:
+def _restated(law: Symbolic, field: Any) -> ODE:
+    """The user's own text and bounds, with each parameter started at its estimate."""
+    habits, given = field.estimate.habits, dict(zip(law.constant_names, law.constants, strict=True))
+    space = as_dtype(habits.space, float)
+    for k, key in enumerate(law.parameter_names):
+        low, high = (
+            np.exp(x) if space.is_log[k] else x * space.size[k]
+            for x in (space.low[k], space.high[k])
+        )
+        prior = (space.prior_mean[k], 1 / space.prior_weight[k]) if space.prior_weight[k] else None
+        value = np.clip(float(law.values[k]), low, high)
+        given[key] = Parameter(value, low, high, k in habits.per_run, prior)
+    return ODE(law.text, **given)
+
+
+def numbers_of(law: Symbolic) -> dict[str, Expression]:
     keys, values = law.parameter_names + law.constant_names, [*law.values, *law.constants]
     return dict(zip(keys, map(number, values), strict=True))
 
@@ -78,7 +96,7 @@ def _rows(law: Network | Symbolic, names: list[str]) -> Rows:
         outputs = [{} if law.output_map[..., 0].any() else row for row in rows[:count]]
         return [*outputs, *rows[count:], *rows[:count]]
     own = (*law.system.rates, *law.input_names)
-    values = _numbers(law) | dict(zip(own, map(name, names), strict=True))
+    values = numbers_of(law) | dict(zip(own, map(name, names), strict=True))
     rows = [_terms(rate.substituted(values)) for rate in law.system.rates.values()]
     if law.correction is not None:
         for row, learned in zip(rows, law.correction.terms(list(map(name, names))), strict=True):
@@ -126,7 +144,7 @@ def _stated_text(law: Symbolic, names: list[str], shares: list[float]) -> str:
         rate = sum((coefficient * term for term, coefficient in row.items()), rate)
         rest = f" + ...  # {share:.2%} of this rate has no equation" * (share > 0)
         lines.append(f"d{quoted(state)}/dt = {as_text(rate)}{rest}")
-    definitions = system.definitions | _numbers(law)
+    definitions = system.definitions | numbers_of(law)
     starts = [(key, system.start_time or 0, value) for key, value in system.starts.items()]
     events = [*starts, *((jump.state, jump.time, jump.value) for jump in system.jumps)]
     lines += [f"{quoted(key)}({time:.12g}) = {as_text(value)}" for key, time, value in events]

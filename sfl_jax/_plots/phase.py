@@ -28,12 +28,12 @@ def phase_portrait(
         model: From `fit` or `solve`.
         data: Sets the region. Entries that were not measured come from `smooth`.
         states: The two states on the axes, by name or index. The others stay at their medians.
-        u: The constant input. By default, its median.
+        u: The constant input. By default, its median. Time is that of the first sample.
     """
     check_arguments(model, data)
     names = model.state_names
     shown = [0] if len(names) == 1 else _indices(states, names)
-    runs = runs_of(completed(model, data))
+    runs = runs_of(data := completed(model, data))
     xs = np.concatenate([run.xs for run in runs])
     if u is None and data.us is not None:
         u = np.median(np.asarray(data.us)[np.asarray(data.present)], axis=0)
@@ -42,7 +42,7 @@ def phase_portrait(
     middle = np.median(xs, axis=0)
     points = np.broadcast_to(middle, (_GRID,) * len(shown) + middle.shape).copy()
     points[..., shown] = np.stack(np.meshgrid(*ticks), axis=-1)
-    rates = np.asarray(model(points, u), float)
+    rates = np.asarray(model(points, u, t=runs[0].origin), float)
 
     figure, ((axes,),) = panels(1, 1, (5.4, 4.4))
     if len(shown) == 1:

@@ -3,8 +3,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._data import Trajectories
-from .._engine.replay import best_path, runs_of
+from .._engine.replay import best_path, is_stated, replayed, runs_of
 from .._models import Field
+from .._models.following import matched
 from .canvas import MODEL, MUTED, check_arguments, dots, literal, panels, time_axis
 
 if TYPE_CHECKING:
@@ -17,14 +18,20 @@ def residuals(model: Field, data: Trajectories) -> "Figure":
     Under a good model they look like noise. A pattern points to a missing state, input or term.
     """
     check_arguments(model, data)
+    data = data if model.law is None else matched(model, data)
     runs, measured = runs_of(data), data.xs.shape[-1]
-    paths = np.concatenate([run.xs[:, :measured] for run in runs_of(best_path(model, data))])
+    if is_stated(model):
+        names, places, curves = replayed(model, data, is_free=False)
+        names, paths = [names[k] for k in places], np.concatenate(curves)[:, places]
+    else:
+        names, smoothed = model.state_names, runs_of(best_path(model, data))
+        paths = np.concatenate([run.xs[:, :measured] for run in smoothed])
     gaps = np.concatenate([run.xs for run in runs]) - paths
     origins, time_label = time_axis(runs)
     ts = np.concatenate([t + run.elapsed for t, run in zip(origins, runs, strict=True)])
 
     figure, grid = panels(measured, 3, (3.3, 2.0), sharey="row", width_ratios=(3, 2, 1))
-    for row, name, path, gap in zip(grid, model.state_names, paths.T, gaps.T, strict=False):
+    for row, name, path, gap in zip(grid, names, paths.T, gaps.T, strict=False):
         for axes, against in zip(row, (ts, path), strict=False):
             axes.axhline(0, color=MODEL, linewidth=1)
             dots(axes, against, gap)

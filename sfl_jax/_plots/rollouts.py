@@ -6,11 +6,21 @@ import jax
 import numpy as np
 
 from .._data import Trajectories
-from .._engine.replay import Run, runs_of, starts
+from .._engine.replay import Run, data_of, is_stated, replayed, runs_of, starts
 from .._models import Field, Rollout
+from .._models.following import matched
 from .._numerics.device import has_float64
 from .._numerics.trees import require_count
-from .canvas import MODEL, MUTED, check_arguments, dots, literal, panels, time_axis
+from .canvas import (
+    MODEL,
+    MUTED,
+    check_arguments,
+    chosen_runs,
+    dots,
+    keep_in_view,
+    run_panels,
+    shade,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,49 +40,44 @@ def rollouts(
         data: Its training data, or any other.
         runs: Which trajectories to show, counting from 0. By default, the first three.
         draws: How many sampled fields make up the 90% band; 0 for none. The band leaves out
-            noise and the uncertainty of the start. A model without a posterior has no band.
+            noise and the uncertainty of the start. A model without a posterior has no band,
+            and nor has one whose equations were stated.
     """
     check_arguments(model, data)
     require_count(draws, "draws", 0)
+    data = data if model.law is None else matched(model, data)
     recorded = runs_of(data)
-    numbers = list(range(len(recorded))[:3] if runs is None else np.atleast_1d(runs))
-    if not numbers or not set(numbers) <= set(range(len(recorded))):
-        raise ValueError(f"`runs` must list numbers from 0 to {len(recorded) - 1}, got {runs}.")
-    shown = [recorded[k] for k in numbers]
+    shown = [recorded[k] for k in chosen_runs(data, runs)]
     grids = [_refined(run, model.input_mode) for run in shown]
-    grids = [grid.padded(max(len(each.elapsed) for each in grids)) for grid in grids]
-    with jax.enable_x64(has_float64()):
-        model = model.widened()
-        pairs = list(zip(starts(model, shown), grids, strict=True))
-        paths = jax.device_get([_simulate(model, x0, grid.elapsed, grid.us) for x0, grid in pairs])
-        bands = [_band(model, x0, grid, draws) for x0, grid in pairs]
+    if is_stated(model):
+        names, places, curves = replayed(model, data_of(grids, data))
+        bands = [None] * len(shown)
+    else:
+        grids = [grid.padded(max(len(each.elapsed) for each in grids)) for grid in grids]
+        with jax.enable_x64(has_float64()):
+            model = model.widened()
+            pairs = list(zip(starts(model, shown), grids, strict=True))
+            paths = jax.device_get([_simulate(model, x0, g.elapsed, g.us) for x0, g in pairs])
+            bands = [_band(model, x0, grid, draws) for x0, grid in pairs]
+        names, places = model.state_names, list(range(data.xs.shape[-1]))
+        curves = [np.asarray(path.xs) for path in paths]
 
-    names, states = model.state_names + model.input_names, len(model.state_names)
-    size = (7.0 if len(shown) == 1 else 3.8, 1.9)
-    figure, grid = panels(len(names), len(shown), size, sharex="col")
-    origins, time_label = time_axis(shown)
-    for k, (column, run, path, band) in enumerate(zip(grid.T, shown, paths, bands, strict=True)):
-        sampled, fine = origins[k] + run.elapsed, origins[k] + grids[k].elapsed
-        for state, (axes, curve) in enumerate(zip(column, np.asarray(path.xs).T, strict=False)):
-            measured = (
-                run.xs[:, state] if state < run.xs.shape[1] else np.full(len(sampled), np.nan)
-            )
-            dots(axes, sampled, measured, label="measured")
-            axes.plot(fine, curve, color=MODEL, label="rollout")
-            if band is not None:
-                style = {"color": MODEL, "alpha": 0.2, "linewidth": 0, "label": "90% band"}
-                axes.fill_between(fine, *band[:, :, state], **style)
-            _keep_in_view(axes, measured if np.isfinite(measured).any() else curve)
-        for axes, levels in zip(column[states:], () if run.us is None else run.us.T, strict=True):
-            steps = "steps-post" if model.input_mode == "held" else "default"
-            axes.plot(sampled, levels, color=MUTED, drawstyle=steps)
-        title = f"run {literal(run.label)}{_endings(fine, path, band)}"
-        column[0].set_title(title, fontsize="medium", wrap=True)
-        column[-1].set_xlabel(time_label)
-    for axes, name in zip(grid[:, 0], names, strict=True):
-        axes.set_ylabel(literal(name), wrap=True)
-    handles = grid[0, 0].get_legend_handles_labels()
-    figure.legend(*handles, loc="outside upper center", ncols=3, frameon=False)
+    with run_panels(names + model.input_names, shown) as (figure, columns):
+        for k, (run, band, (column, origin)) in enumerate(zip(shown, bands, columns, strict=True)):
+            sampled, fine = origin + run.elapsed, origin + grids[k].elapsed
+            measured = np.full((len(sampled), len(names)), np.nan)
+            measured[:, places] = run.xs
+            for row, (axes, curve) in enumerate(zip(column, curves[k].T, strict=False)):
+                dots(axes, sampled, measured[:, row], label="measured")
+                axes.plot(fine, curve, color=MODEL, label="rollout")
+                if band is not None:
+                    shade(axes, fine, band[0, :, row], band[1, :, row], 0.9)
+                keep_in_view(axes, measured[:, row], curve)
+            inputs = () if run.us is None else run.us.T
+            for axes, levels in zip(column[len(names) :], inputs, strict=True):
+                steps = "steps-post" if model.input_mode == "held" else "default"
+                axes.plot(sampled, levels, color=MUTED, drawstyle=steps)
+            column[0].title.set_text(column[0].get_title() + _endings(fine, curves[k], band))
     return figure
 
 
@@ -82,7 +87,8 @@ def _refined(run: Run, input_mode: str | None) -> Run:
     parts = 1 if input_mode == "smooth" else max(_CURVE_POINTS // count, 1)
     places = np.arange((count - 1) * parts + 1) / parts
     elapsed = np.interp(places, np.arange(count), run.elapsed)
-    return run.at(places.astype(int))._replace(elapsed=elapsed)
+    finer = run.at(places.astype(int))
+    return finer._replace(elapsed=elapsed, xs=np.where(places[:, None] % 1, np.nan, finer.xs))
 
 
 def _simulate(model: Field, x0: Any, ts: Any, us: Any) -> Rollout:
@@ -96,7 +102,7 @@ def _sampled_paths(model: Field, keys: Any, x0: Any, ts: Any, us: Any) -> Any:
 
 
 def _band(model: Field, x0: np.ndarray, grid: Run, draws: int) -> np.ndarray | None:
-    if model.posterior is None or draws == 0:
+    if (model.posterior is None and model.estimate is None) or draws == 0:
         return None
     keys = jax.random.split(jax.random.key(0), draws)
     paths = np.asarray(_sampled_paths(model, keys, x0, grid.elapsed, grid.us))
@@ -107,16 +113,9 @@ def _band(model: Field, x0: np.ndarray, grid: Run, draws: int) -> np.ndarray | N
     return band
 
 
-def _endings(ts: np.ndarray, path: Rollout, band: np.ndarray | None) -> str:
-    notes = "" if path.ok else f", stopped at {ts[0] + float(path.reached):.4g}"
+def _endings(ts: np.ndarray, curves: np.ndarray, band: np.ndarray | None) -> str:
+    reached = ts[np.isfinite(curves).all(axis=1)]
+    notes = "" if len(reached) == len(ts) else f", stopped at {reached.max(initial=ts[0]):.4g}"
     if band is not None and (lost := np.isnan(band[0, :, 0])).any():
         notes += f", draws diverge at {ts[lost][0]:.4g}"
     return notes
-
-
-def _keep_in_view(axes: Any, values: np.ndarray) -> None:
-    """A diverging rollout or band must not flatten the data."""
-    low, high = np.nanmin(values), np.nanmax(values)
-    reach = high - low or abs(high) or 1.0
-    bottom, top = max(axes.dataLim.y0, low - reach / 2), min(axes.dataLim.y1, high + reach / 2)
-    axes.set_ylim(bottom - reach / 20, top + reach / 20)

@@ -23,6 +23,8 @@ def spectrum(model: Field, data: Trajectories) -> "Figure":
     `fit` and `refine` also whiten by the field's Jacobian, so for them it is an approximation.
     """
     check_arguments(model, data)
+    if model.law is not None and model.posterior is None:
+        raise ValueError("This model was fitted without a kernel, so it has no spectrum to draw.")
     with jax.enable_x64(has_float64()):
         model = model.widened()
         recipe, dtype = model.recipe, jax.dtypes.canonicalize_dtype(float)

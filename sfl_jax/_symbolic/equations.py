@@ -1,6 +1,7 @@
 """A model's equations, as text and in forms that other programs take."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -87,6 +88,8 @@ class Equations(str):
     def sympy(self) -> dict[str, Any]:
         """Each state's rate as a SymPy expression. `r_x` stands for what its terms leave out."""
         known: dict[str, Expression] = {}
+        if self._ode is not None and "pi" not in (*known, *self._rows):
+            known["pi"] = number(math.pi)
         for key, value in self._definitions.items():
             known[key] = value.substituted(known)
         return {key: as_sympy(rate.substituted(known)) for key, rate in self.rates.items()}

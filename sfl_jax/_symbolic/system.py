@@ -81,9 +81,7 @@ class System(NamedTuple):
 @functools.lru_cache(64)
 def parse_system(text: str) -> System:
     if len(text) > MOST_CHARACTERS:
-        raise ValueError(
-            f"The text may have {MOST_CHARACTERS:,} characters, but has {len(text):,}."
-        )
+        raise ValueError(f"The text may have {MOST_CHARACTERS:,} characters, and this has more.")
     system = System({}, [], {}, {}, None, [], {}, {}, {})
     places: dict[str, tuple[int, int]] = {}
     events: list[tuple[Jump, bool, tuple[int, int]]] = []

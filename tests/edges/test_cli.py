@@ -56,16 +56,17 @@ def test_fit_learns_from_a_table():
 def test_fit_passes_its_options_on_and_plots(monkeypatch):
     fit = Mock(return_value=load("fitted.sfl"))
     monkeypatch.setattr("sfl_jax._fit.fit", fit)
+    usual = {"order": 1, "hidden": 0, "equation": False, "positive": False, "affine": True}
     sfl("fit runs.csv --states q --trajectory run --order 2 --positive -o exact.sfl --force")
-    assert fit.call_args.kwargs == {"order": 2, "hidden": 0, "positive": True, "affine": True}
+    assert fit.call_args.kwargs == usual | {"order": 2, "positive": True}
     assert load("exact.sfl").state_names == ("q", "q_dot")
     assert Path("exact.png").read_bytes().startswith(b"\x89PNG")
 
-    driven = "--states v,q --inputs u0 --input-mode smooth --no-affine --hidden 1"
+    driven = "--states v,q --inputs u0 --input-mode smooth --no-affine --hidden auto --equation"
     sfl(f"fit runs.csv --trajectory run --no-plot {driven}")
-    (data,), options = fit.call_args
+    (data, _), options = fit.call_args
     assert (data.state_names, data.input_names, data.input_mode) == (("v", "q"), ("u0",), "smooth")
-    assert options == {"order": 1, "hidden": 1, "positive": False, "affine": False}
+    assert options == usual | {"hidden": "auto", "equation": True, "affine": False}
 
 
 def test_fit_prints_the_role_of_each_column_before_it_starts(monkeypatch):
@@ -185,6 +186,15 @@ def test_show_works_without_the_users_code():
         ("fit runs.csv -o .", "is a folder"),
         ("fit runs.csv --plot a.doc", "must end in one of"),
         ("show runs.csv", "not a model file"),
+        ("fit runs.csv --ode runs.csv", "In runs.csv: Line 1, column 1"),
+        ("fit runs.csv --ode exact.sfl", "not text in UTF-8"),
+        ("fit runs.csv --trajectory run --test absent.csv", "no file absent.csv"),
+        ("score exact.sfl runs.csv --plot runs.csv", "also read or written"),
+        ("forecast exact.sfl runs.csv --trajectory run", "Run a has no times to forecast"),
+        ("forecast exact.sfl runs.csv --ahead nan", "positive length of time"),
+        ("forecast driven.sfl runs.csv --trajectory run --ahead 1", "`--input` needs 1"),
+        ("simulate exact.sfl --until 1", "Give either `--start`.*q, v"),
+        ("simulate exact.sfl --start 1,0 --until -1", "after the start"),
         ("export known.sfl", "your own code"),
         ("export exact.sfl -o runs.csv", "exists"),
         ("show absent.sfl", "absent.sfl"),

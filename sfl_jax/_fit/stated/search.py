@@ -114,7 +114,7 @@ def resolution(end: Descent) -> float:
     return _SAME * max(1.0, float(np.sum(squares)) / max(np.count_nonzero(squares), 1))
 
 
-def _is_explored(costs: list[float], best: Descent, parameters: int) -> bool:
+def _is_explored(costs: list[Any], best: Descent, parameters: int) -> bool:
     """Whether the best optimum keeps coming back: more often, the more starts that took."""
     hits = int(np.sum(np.array(costs) < best.at.cost + resolution(best)))
     return hits > 0 and bool(hits >= 3 + np.log2(len(costs) / hits) * parameters / 4)

@@ -8,7 +8,7 @@ from .cells import is_blank
 from .defaults import state_columns, time_columns
 from .header import split_units
 from .layouts import check_replicates, long_form_columns, replicate_names, widened
-from .names import listing, matches, position
+from .names import among, listing, matches, position
 from .options import Options
 
 Roles = dict[str, list[str]]  # The names of the columns, as the table has them.
@@ -47,6 +47,12 @@ def select(cells: pd.DataFrame, options: Options) -> tuple[Table, Roles]:
         written = written + header[offered.start :]
 
     inputs = [position(name, header) for name in options.inputs]
+    if options.wanted:
+        free = [header[k] for k in offered if k not in time + inputs + labels + long]
+        if not (found := among(options.wanted, free)):
+            names = ", ".join(options.wanted[:40])
+            raise ValueError(f"No column has a name from the equations: {names}. {listing(header)}")
+        options = options._replace(states=found)
     groups = [_replicates(name, header) for name in options.states]
     states = [k for group in groups for k in group]
     claimed = time + states + inputs + labels + long

@@ -36,6 +36,14 @@ def matches(name: str, header: Sequence[str]) -> list[int]:
     return []
 
 
+def among(names: Sequence[str], header: Sequence[str]) -> list[str]:
+    """The names that have a column. Case matters in one letter, as `K` and `k` differ."""
+    written = {*header, *(_UNIT.sub("", column) for column in header)}
+    exact = [name for name in names if name in written]
+    taken = {k for name in exact for k in matches(name, header)}
+    return [n for n in names if n in exact or (len(n) > 1 and {*matches(n, header)} - taken)]
+
+
 def position(name: str, header: list[str]) -> int:
     found = matches(name, header)
     if not found:

@@ -29,6 +29,8 @@ class Options(NamedTuple):
     date_format: str | None
     sheet: str | None
     encoding: str
+    # In place of `states`: the names in some equations, of which the table may have any.
+    wanted: tuple[str, ...] = ()
 
     @property
     def columns(self) -> list[str]:

@@ -84,7 +84,7 @@ def _read_one(source: Any, options: Options) -> Reading:
     run = run_numbers(table.labels, ts)
     check_totals(table, run, xs)
     check_mistyped_labels(table.labels, run, ts)
-    if not (options.merge or (options.trajectory and options.states)):
+    if not (options.merge or (options.trajectory and (options.states or options.wanted))):
         check_unused_labels(table, run)
     if times is not None:
         ts = running_times(times, split_runs(run, written), options.rollover, options.time_zone)
