@@ -12,7 +12,7 @@ from .descent import Descent, Member, Task, descend
 BATCH, _SMALL_TASK = 8, 4096
 
 
-def plain_member(shared: np.ndarray, own: np.ndarray, noise: Noise) -> Member:
+def plain_member(shared: Any, own: Any, noise: Noise) -> Member:
     """With everything free, no nudging, and no prior but a pull towards this `own`."""
     zero = np.zeros((), own.dtype)
     return Member(
