@@ -38,7 +38,8 @@ def pieces_of(recording: Recording, first: np.ndarray, end: np.ndarray) -> Traje
     samples = recording.samples
     steps = samples.steps * samples.linked
     inputs = (samples.us,) if recording.input_mode else ()
-    columns = np.cumsum(steps) - steps, samples.xs[:, : recording.measured], *inputs
+    ts = np.append(0, np.cumsum(steps[:-1]))  # Subtracting each step again could round backwards.
+    columns = ts, samples.xs[:, : recording.measured], *inputs
     return part(Trajectories(*columns, input_mode=recording.input_mode), 0 * first, first, end)
 
 
