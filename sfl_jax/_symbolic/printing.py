@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .expression import ARITHMETIC, COMPARISONS, FUNCTIONS, Expression, is_small
+from .expression import ARITHMETIC, COMPARISONS, FUNCTIONS, ZERO, Expression, is_small
 from .parsing import MOST_DEPTH, MOST_OPERATIONS, NAME, refuse
 
 _BINDING = {"+": 1, "-": 2, "*": 3, "/": 3, "**": 4}
@@ -85,7 +85,7 @@ def as_sympy(expression: Expression) -> Any:
             return (
                 sympy.Integer(int(part.value)) if is_small(part.value) else sympy.Float(part.value)
             )
-        if op in ("name", "opaque"):
+        if op in ("name", "opaque") or (op == "delayed" and part.args == (ZERO,)):
             return sympy.Symbol(part.value)
         arguments = [visit(argument) for argument in part.args]
         if op == "delayed":
