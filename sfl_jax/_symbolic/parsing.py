@@ -11,7 +11,7 @@ import numpy as np
 
 from .expression import FUNCTIONS, ZERO, Expression, evaluate, name, number
 
-MOST_DEPTH, MOST_OPERATIONS, MOST_LETTERS = 50, 20_000, 500
+MOST_DEPTH, MOST_OPERATIONS, MOST_LETTERS, MOST_TERMS = 50, 20_000, 500, 500
 
 # Without superscripts and fractions, or `x²` would pass for the name of a parameter.
 _LETTER = r"[^\W\d²³¹⁰⁴-⁹¼-¾]"
@@ -115,6 +115,8 @@ class Side:
                     (term,) = inner(node.right)
                     terms.append(term if isinstance(node.op, ast.Add) else -term)
                     node = node.left
+                if len(terms) >= MOST_TERMS:
+                    refuse(place, f"a sum may have {MOST_TERMS} terms. Use abbreviations.")
                 result = Expression("+", (*inner(node), *reversed(terms)))
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 result = Expression(_OPERATORS[type(node.op)], inner(node.left, node.right))
