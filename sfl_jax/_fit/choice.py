@@ -26,7 +26,7 @@ ROLLOUT_MARGIN = 2**0.5
 # sparse model's is an average.
 _TUNING_COST = 3.0
 # A misfit below this share of the spread is not worth other candidates.
-_SLIGHT_MISFIT = 0.02
+_SLIGHT_MISFIT, _MUCH_NOISE = 0.02, 0.1
 LEAST_SAMPLES_TO_SPLIT = 30
 # The smooth model is left rough if the sparse one leads by this many nats with this few weights per
 # output, and its process noise is negligible beside the measurements' or within truncation.
@@ -80,7 +80,13 @@ def best_candidate(
     # A model that wins against the evidence may have done so by memorising the data.
     least = min(one.score for other, one in candidates.items() if other != "first pass")
     is_doubtful = name == "first pass" or candidates[name].score > least + _CLEAR_LEAD
-    has_misfit = _misfit(candidates[name]) > _SLIGHT_MISFIT
+    # A few noisy runs cannot show a misfit, nor can the evidence pick their terms, but one of
+    # them can be held out.
+    recording = smooth.layout.recording
+    is_unsure = len(recording.guess) < _PLENTY_SAMPLES and recording.runs[-1] >= 2
+    has_misfit = (is_unsure and errors[name] > _MUCH_NOISE) or _misfit(
+        candidates[name]
+    ) > _SLIGHT_MISFIT
     if not (has_misfit or (is_doubtful and not equation)):
         return choice
 

@@ -12,7 +12,7 @@ from .._shooting.law import AbstractLaw
 from .._shooting.tracking import Habits, part, predict
 from .recording import Recording
 
-_HISTORY, _ORIGINS, _MOST_WINDOWS = 50, 4, 24
+_HISTORY, _ORIGINS, _MOST_WINDOWS = 50, 3, 32
 # Without inputs, a forecast runs for at most this many time scales.
 _HORIZON_TIMESCALES, _LEAST_HORIZON_STEPS = 40, 32
 # Held-out errors within this factor of the least count as equal.
@@ -58,18 +58,21 @@ def held_out_samples(recording: Recording) -> np.ndarray:
 
 
 class Contest(NamedTuple):
-    """Forecasts from a few origins in each held-out stretch, given the samples before them."""
+    """Forecasts from a few origins in each stretch, given the samples before them.
+
+    The training stretches count too, since every model can predict a held-out one that is at rest.
+    """
 
     recording: Recording
     is_held_out: np.ndarray
     windows: Trajectories
     lead: np.ndarray
+    is_test: np.ndarray
 
     @classmethod
     def of(cls, recording: Recording) -> "Contest":
         is_held_out, runs = held_out_samples(recording), recording.runs
         first, end = bounds_of(2 * runs + is_held_out)
-        first, end = first[is_held_out[first]], end[is_held_out[first]]
         begin = np.searchsorted(runs, runs[first])
         # A state that is known only at the start of a run needs all of the run since then.
         is_followed = recording.followed[: recording.measured].all()
@@ -86,13 +89,24 @@ class Contest(NamedTuple):
             ahead = _HORIZON_TIMESCALES * recording.timescale / recording.usual_step
             end = np.minimum(end, origins + int(max(ahead, _LEAST_HORIZON_STEPS)))
         begin = np.maximum(begin, origins - _HISTORY) if is_followed else begin
-        return cls(recording, is_held_out, pieces_of(recording, begin, end), origins - begin)
+        return cls(
+            recording,
+            is_held_out,
+            pieces_of(recording, begin, end),
+            origins - begin,
+            is_held_out[origins],
+        )
 
     def entry(
         self, name: str, law: AbstractLaw, habits: Habits, freedom: float, is_equation: bool
     ) -> Entry:
         replay = Replay(self.windows, predict(law, habits, self.windows, self.lead), self.lead)
-        error = replay.error(self.recording.spread[: self.recording.measured])
+        spread, length = self.recording.spread[: self.recording.measured], self.windows.xs.shape[1]
+        replay, trained = (
+            replay._replace(lead=np.where(on, self.lead, length))
+            for on in (self.is_test, ~self.is_test)
+        )
+        error = max(replay.error(spread), trained.error(spread))
         return Entry(name, replay, error, freedom, is_equation)
 
 

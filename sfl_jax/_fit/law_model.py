@@ -24,8 +24,12 @@ from .._stencils import CentredAdams
 from .polishing import Fit
 
 _CENTRES = 64
+# A run's first few samples are not as redundant as a long record is.
+_MOST_REDUNDANCY = 9.0
 # In spreads: how far a new run's start may be from the states seen, and from the starts seen.
 _ANYWHERE, _AS_BEFORE = 2.0, 0.05
+# Likewise the size of an offset that the training runs could not have shown.
+_UNSEEN_OFFSET = 0.25
 
 
 class Uncertainty(NamedTuple):
@@ -47,27 +51,50 @@ def fitted_noise(fit: Fit, share: Any = 1.0) -> Noise:
     return jax.device_get(Noise(*(level * x for x in (noise.measurement, 0, noise.relative))))
 
 
-def habits_of(fit: Fit) -> Habits:
+def _rivals(fit: Fit) -> tuple[np.ndarray, ...]:
+    """Means, precisions and guesses: a new run starts anywhere, or as the training runs did."""
     task, member, count = fit.task, fit.member, len(fit.task.per_run)
-    states = fit.end.at.path.states[fit.seen.any(axis=2)]
-    is_open = task.law.open_starts(states.shape[1])
-    scaled = states[:, is_open] / task.space.start_size
+    is_open = task.law.open_starts(fit.end.at.path.states.shape[2])
+    states = fit.end.at.path.states[fit.seen.any(axis=2)][:, is_open] / task.space.start_size
     centre, spread = (
-        scaled.mean(axis=0),
-        scaled.std(axis=0) + 1e-3 * np.abs(scaled).mean(axis=0) + 1e-9,
+        states.mean(axis=0),
+        states.std(axis=0) + 1e-3 * np.abs(states).mean(axis=0) + 1e-9,
     )
-    starts = member.own[fit.seen.any(axis=(1, 2)), count:]
+    starts, pooled = member.own[fit.seen.any(axis=(1, 2)), count:], member.own_precision[:count]
+    is_hidden, unset = ~np.isin(is_open, task.law.measured_states), np.full(len(centre), np.nan)
     # A measured start speaks for itself, unless an offset could explain the measurement too.
-    is_doubtful = ~np.isin(is_open, task.law.measured_states) | has_offsets(fit)
-    rivals = [(centre, _ANYWHERE * spread), (starts.mean(0), starts.std(0) + _AS_BEFORE * spread)]
-    precisions = [np.where(is_doubtful, deviation**-2, 1e-4) for _, deviation in rivals]
+    anywhere = np.where(is_hidden | has_offsets(fit), (_ANYWHERE * spread) ** -2, 1e-4)
+    rivals = [(pooled, centre, anywhere, unset)]
+    if is_hidden.any() or may_have_offsets(fit):
+        is_doubtful, usual = is_hidden | may_have_offsets(fit), starts.mean(axis=0)
+        as_before = np.where(is_doubtful, (starts.std(axis=0) + _AS_BEFORE * spread) ** -2, 1e-4)
+        offsets = np.minimum(pooled, _UNSEEN_OFFSET**-2) if may_have_offsets(fit) else pooled
+        rivals.append((offsets, usual, as_before, np.where(is_doubtful, usual, np.nan)))
+    if is_hidden.any():  # Unlike states may give like measurements, so search from both sides.
+        along = np.linalg.svd((states - centre) / spread, full_matrices=False)[0][:, 0]
+        sides = np.argsort(along)[[len(along) // 10, -1 - len(along) // 10]]
+        rivals += [(pooled, centre, anywhere, states[k]) for k in sides]
+    rows = [
+        (np.append(0 * own, mean), np.append(own, precision), np.append(0 * own, guess))
+        for own, mean, precision, guess in rivals
+    ]
+    return tuple(map(np.array, zip(*rows, strict=True)))
+
+
+def habits_of(fit: Fit) -> Habits:
+    task, member, (mean, precision, guess) = fit.task, fit.member, _rivals(fit)
     steps, gain = task.course.steps, float(member.gain)
-    window = max(4 * len(is_open) / fit.seen.shape[2], 4 / gain) if gain else MOST_WINDOW
+    window = (
+        max(4 * (mean.shape[1] - len(task.per_run)) / fit.seen.shape[2], 4 / gain)
+        if gain
+        else MOST_WINDOW
+    )
     return Habits(
         space=task.space,
-        own_mean=np.array([np.append(np.zeros(count), mean) for mean, _ in rivals]),
-        own_precision=np.array([np.append(member.own_precision[:count], p) for p in precisions]),
-        noise=fitted_noise(fit),
+        own_mean=mean,
+        own_precision=precision,
+        own_guess=guess,
+        noise=fitted_noise(fit, min(fit.redundancy, _MOST_REDUNDANCY) ** 0.5),
         gain=np.asarray(gain),
         density=np.asarray(np.count_nonzero(steps) / steps.sum()),
         window=np.asarray(min(window, MOST_WINDOW), int),
@@ -81,6 +108,14 @@ def habits_of(fit: Fit) -> Habits:
 def has_offsets(fit: Fit) -> bool:
     offsets = fit.member.own_precision[: len(fit.task.per_run)]
     return isinstance(fit.task.law, Network) and bool(np.any(offsets < 1e6))
+
+
+def may_have_offsets(fit: Fit) -> bool:
+    """If all runs began alike, a new one that begins elsewhere may well just be shifted."""
+    if not (isinstance(fit.task.law, Network) and fit.task.per_run):
+        return False
+    firsts = fit.end.at.path.outputs[:, 0] / fit.task.law.spread[: fit.seen.shape[2]]
+    return has_offsets(fit) or bool(np.all(np.ptp(firsts, axis=0) < _UNSEEN_OFFSET))
 
 
 def training_replay(fit: Fit, data: Trajectories) -> Replay:

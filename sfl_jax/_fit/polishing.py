@@ -141,7 +141,9 @@ def relevant(fit: Fit, groups: np.ndarray, prune: bool = False) -> Member:
         np.bincount(groups[inside], each[inside], groups.max() + 1)[groups]
         for each in (determined, member.shared**2)
     )
-    precision = fit.redundancy * np.clip(freedom / (squares + 1e-12), 0.02, 1e8 if prune else 50)
+    precision = fit.redundancy**member.caution * np.clip(
+        freedom / (squares + 1e-12), 0.02, 1e8 if prune else 50
+    )
     # A weight within two standard errors of zero has not earned its place. Terms that stand in
     # for one another all look idle, so only the worst third go at a time.
     is_idle = prune & inside & (precision > member.precision) & (freedom < 0.75)

@@ -19,16 +19,32 @@ from .._shooting.law import Space, values_of, with_values
 from .._shooting.path import Integrator
 from .._solvers import Noise
 from .contest import Contest, Entry, bounds_of, pieces_of, winner
-from .law_model import Uncertainty, assessed, fitted_law, habits_of, has_offsets, law_field
+from .law_model import (
+    Uncertainty,
+    assessed,
+    fitted_law,
+    habits_of,
+    has_offsets,
+    law_field,
+    may_have_offsets,
+)
 from .polishing import Fit, relevant, with_enough_substeps, with_pooling
 
 UNITS, MOST_STATES, _MOST_BENT_STATES, _MOST_DELAYS = 6, 12, 8, 4
 _STEPS_PER_TIMESCALE, _MOST_PARTS = 2.0, 8
 _ROUND_STEPS, _ROUNDS = 15, 8
+# A held-out error within this factor may be bad luck.
+_NEARLY = 1.5
 # The precision of the prior on linear weights and on starts, and that which switches a part off.
 _LOOSE, _OFF = 0.05, 1e10
 # Hidden states can be mixed at will, and a draw far along such a mixing is another model.
 _WIDEST_DRAW = 0.1
+# Whether each start has quadratic terms, units and an output map; and its `Member.caution`.
+_VARIANTS = [(True, False, False, 1.0), (True, True, False, 1.0)] + [
+    (False, True, has_map, caution)
+    for caution, maps in ((1.0, (False, True)), (0.3, (False, True, False, True)))
+    for has_map in maps
+]
 # Without inputs to follow, a path drifts out of phase, so each of these gains gives a candidate.
 _GAINS = (0.3, 0.05, 0.0)
 
@@ -101,37 +117,56 @@ class Shooting(NamedTuple):
         ends = descend_all(task, members, steps, 1e-2)
         return [Fit(task, end) for end in ends if np.isfinite(end.at.cost)]
 
-    def entry(self, name: str, fit: Fit, groups: np.ndarray) -> Entry:
-        law = fitted_law(fit)
-        is_equation = not (isinstance(law, Network) and law.is_bent)
-        entry = self.contest.entry(name, law, habits_of(fit), fit.freedom, is_equation)
-        return entry._replace(finish=functools.partial(self._finished, name, fit, groups))
+    def entries(self, name: str, fits: list[Fit], groups: np.ndarray) -> list[Entry]:
+        """Whichever wins, those of its kind that did nearly as well are finished beside it."""
+        entries = []
+        for fit in fits:
+            law = fitted_law(fit)
+            is_equation = not (isinstance(law, Network) and law.is_bent)
+            if isinstance(law, Network):  # The forecasts begin in the middle of a run.
+                law = replace(law, before=np.ones_like(law.before))
+            entries.append(self.contest.entry(name, law, habits_of(fit), fit.freedom, is_equation))
 
-    def _finished(self, name: str, fit: Fit, groups: np.ndarray, held_out: Replay) -> Field:
+        def peers(entry: Entry) -> list[Fit]:
+            return [
+                fit
+                for fit, other in zip(fits, entries, strict=True)
+                if other is entry
+                or (
+                    not (entry.is_equation or other.is_equation)
+                    and other.error < _NEARLY * entry.error
+                )
+            ]
+
+        return [
+            e._replace(finish=functools.partial(self._finished, name, peers(e), groups))
+            for e in entries
+        ]
+
+    def _finished(self, name: str, fits: list[Fit], groups: np.ndarray, held_out: Replay) -> Field:
         """On all the data. The held-out runs' starts are found first, with the model as it is."""
-        gain, free = fit.member.gain, fit.member.free
-        fit = Fit(replace(fit.task, course=self.course(self.data, fit.task.law)), fit.end)
-        for trial_gain in (max(gain, _GAINS[0]), gain):
-            fit = fit.descended(10, 1e-2, free=free & False, gain=trial_gain)
-        fit = fit.descended(
-            _ROUND_STEPS,
-            1e-2,
-            free=free,
-            gain=max(gain, _GAINS[1]) if self.data.us is None else gain,
-        )
-        for _ in range(_ROUNDS // 2):
-            self.tick()
-            fit = fit.descended(
-                _ROUND_STEPS, 1e-2, gain=gain, precision=relevant(fit, groups).precision
-            )
-        fit = with_enough_substeps(
-            with_pooling(fit) if has_offsets(fit) else fit, 2 * _ROUND_STEPS
-        )[0]
+        task = replace(fits[0].task, course=self.course(self.data, fits[0].task.law))
+        gain, members = float(fits[0].member.gain), [fit.member for fit in fits]
+        held = [restarted(m, free=m.free & False, gain=max(gain, _GAINS[0])) for m in members]
+        members = [
+            restarted(m, own=end.member.own)
+            for m, end in zip(members, descend_all(task, held, 10), strict=True)
+        ]
+        # A short while of nudging brings a path back that drifts off over the added samples.
+        for trial_gain in (max(gain, _GAINS[1] * (self.data.us is None)), *[gain] * _ROUNDS):
+            fits = self.descended(task, [m._replace(gain=trial_gain) for m in members]) or fits
+            members = [relevant(fit, groups) for fit in fits]
+            if all(fit.end.gained < 0.01 * fit.redundancy for fit in fits) and trial_gain == gain:
+                break
+        redundancy = min(fit.redundancy for fit in fits)
+        fit = min(fits, key=lambda fit: _penalised_misfit(fit, redundancy))
+        fit = with_enough_substeps(with_pooling(fit) if has_offsets(fit) else fit, _ROUND_STEPS)[0]
+        free = fit.member.free
         law, varied = fitted_law(fit), free
         if isinstance(law, Network):
             # Given what is inside the units the model is linear, so that its draws are sound.
             varied = free & (_marks(law, weights=1, delay=1) > 0)
-            has_readout = has_offsets(fit) or bool(law.output_map[..., 0].any())
+            has_readout = may_have_offsets(fit) or bool(law.output_map[..., 0].any())
             law = replace(law, has_readout=has_readout)
         variances, directions = np.linalg.eigh(fit.redundancy * fit.covariance(varied).shared)
         uncertainty = Uncertainty(
@@ -142,6 +177,11 @@ class Shooting(NamedTuple):
         return law_field(
             fit, law, self.data, names, uncertainty, assessed(fit, self.data, held_out), name
         )
+
+
+def _penalised_misfit(fit: Fit, redundancy: float) -> float:
+    """Akaike's criterion, where this many measurements count as one."""
+    return float(fit.end.at.misfit + fit.freedom * redundancy)
 
 
 def _marks(network: Network, **marks: Any) -> np.ndarray:
@@ -245,7 +285,7 @@ def linear_fits(shooting: Shooting) -> list[tuple[Entry, Fit]]:
         )
         found += _if_supported([with_pooling(fit) for fit in shifted], found[-1], len(best.own) - 1)
     groups = np.full(len(is_weight), -1)
-    return [(shooting.entry("linear", fit, groups), fit) for fit in found]
+    return list(zip(shooting.entries("linear", found, groups), found, strict=True))
 
 
 def _if_supported(fits: list[Fit], simpler: Fit, added: int) -> list[Fit]:
@@ -269,12 +309,7 @@ def network_entries(shooting: Shooting, linear: Fit, equation: bool) -> list[Ent
     seen = linear.seen.any(axis=2)
     points = np.hstack([linear.end.at.path.states[seen], linear.task.course.us[seen][:, 0]])
     members = []
-    for count in range(2 if equation else BATCH):
-        has_units, has_squares, has_map = (
-            count > 0 and not equation,
-            count < 2,
-            count % 2 == 1 and count > 1,
-        )
+    for has_squares, has_units, has_map, caution in _VARIANTS[: 1 if equation else None]:
         output_map = rng.standard_normal(network.output_map.shape) * [0, 1, 1]
         drawn = replace(
             network.with_random_units(points, rng), weights=weights, output_map=output_map, **kept
@@ -284,12 +319,9 @@ def network_entries(shooting: Shooting, linear: Fit, equation: bool) -> list[Ent
             _marks(network, weights=rows * columns, inner=has_units, output_map=has_map, delay=1)
             > 0
         )
-        precision = np.where(
-            _marks(network, weights=is_linear, delay=1), _LOOSE, 10.0 if count == 1 else 1.0
-        )
-        members.append(
-            restarted(linear.member, shared=values_of(drawn), free=free, precision=precision * free)
-        )
+        precision = np.where(_marks(network, weights=is_linear, delay=1), _LOOSE, 1.0) * free
+        changes = {"shared": values_of(drawn), "free": free, "precision": precision}
+        members.append(restarted(linear.member, caution=np.asarray(caution), **changes))
     groups = (
         _marks(network, weights=np.where(is_unit, 1, 2 * ~is_linear), inner=1, output_map=1).astype(
             int
@@ -302,7 +334,7 @@ def network_entries(shooting: Shooting, linear: Fit, equation: bool) -> list[Ent
         for _ in range(max(_ROUNDS // len(shooting.gains), 3)):
             fits = shooting.descended(task, [m._replace(gain=gain) for m in members])
             members = [relevant(fit, groups) for fit in fits]
-        entries += [shooting.entry("network", fit, groups) for fit in fits]
+        entries += shooting.entries("network", fits, groups)
     return entries
 
 
@@ -323,7 +355,7 @@ def polished_entries(shooting: Shooting, law: Symbolic, is_coefficient: np.ndarr
                 relevant(fit, groups, prune=True) if k else fit.member for k, fit in enumerate(fits)
             ]
         if gain in shooting.gains:
-            entries += [shooting.entry("sparse", fit, 0 * groups - 1) for fit in fits]
+            entries += shooting.entries("sparse", fits, 0 * groups - 1)
     return entries
 
 

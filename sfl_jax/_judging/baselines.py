@@ -70,6 +70,7 @@ class Baselines(eqx.Module):
         last = np.take_along_axis(given, latest[:, None], axis=1)
         found[1] = np.nan_to_num((last - self.centre[:outputs]) / self.spread[:outputs])
         known = eqx.tree_at(lambda data: data.xs, data, given)
+        lead = np.minimum(lead, np.sum(data.present, axis=1))
         parts = [self._resampled(known, run, max(lead[run] - 1, 0)) for run in range(runs)]
         starts = [
             np.searchsorted(g, ts[max(n - 1, 0)]) for (g, _, ts), n in zip(parts, lead, strict=True)

@@ -227,6 +227,7 @@ def habits_from(
         space=Space.linear(np.zeros(0), 1.0, scale),
         own_mean=(centre / scale)[None],
         own_precision=np.where(np.arange(len(scale)) < count, 1e-4, 0.25)[None],
+        own_guess=np.full((1, len(scale)), np.nan),
         noise=Noise(levels[0], relative=levels[1]),
         gain=np.asarray(gain),
         density=np.asarray(STEPS_PER_FOLD * fastest),

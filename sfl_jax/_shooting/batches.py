@@ -25,6 +25,7 @@ def plain_member(shared: Any, own: Any, noise: Noise) -> Member:
         own_precision=np.zeros(own.shape[1], own.dtype),
         noise=noise,
         damping=zero,
+        caution=zero + 1,
     )
 
 

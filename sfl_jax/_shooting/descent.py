@@ -59,6 +59,7 @@ class Member(NamedTuple):
         precision: Of a normal prior about zero.
         own_precision: Of a normal prior about `own_mean`, for all runs or for each.
         damping: If it is zero, a first one is chosen.
+        caution: For the host: the power of the misses' redundancy that strengthens the prior.
     """
 
     shared: Float[Array, "*batch p"]
@@ -70,6 +71,7 @@ class Member(NamedTuple):
     own_precision: Float[Array, "..."]
     noise: Noise
     damping: Float[Array, "*batch"]
+    caution: Any = 1.0
 
 
 class Linearisation(NamedTuple):

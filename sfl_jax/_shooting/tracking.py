@@ -30,6 +30,7 @@ class Habits(eqx.Module):
 
     Attributes:
         own_mean: Rival priors for a run's own values. Its measurements decide between them.
+        own_guess: Where each rival's search begins. NaN stands for the first measurement.
         noise: Of the misses while a run is followed.
         gain: How firmly the states follow the measurements; see `Run`.
         window: How many of a run's latest samples tell of its present state.
@@ -40,6 +41,7 @@ class Habits(eqx.Module):
     space: Space
     own_mean: Float[Array, "rivals q"]
     own_precision: Float[Array, "rivals q"]
+    own_guess: Float[Array, "rivals q"]
     noise: Noise
     gain: Float[Array, ""]
     density: Float[Array, ""]
@@ -97,14 +99,15 @@ def first_members(task: Task, habits: Habits, data: Trajectories) -> Member:
     measured = jnp.where(source[None] >= 0, firsts[:, source] / sizes[None], jnp.nan)
     shared = jnp.asarray(task.space.coordinates(values_of(task.law)), ys.dtype)
 
-    def member(mean: Array, precision: Array) -> Member:
+    def member(mean: Array, precision: Array, guess: Array) -> Member:
         mean, precision = (jnp.broadcast_to(x, measured.shape) for x in (mean, precision))
-        plain = plain_member(shared, jnp.where(measured == measured, measured, mean), habits.noise)
+        own = jnp.where(jnp.isnan(guess)[None], measured, guess[None])
+        plain = plain_member(shared, jnp.where(jnp.isnan(own), mean, own), habits.noise)
         return plain._replace(
             gain=habits.gain, free=~plain.free, own_mean=mean, own_precision=precision
         )
 
-    return jax.vmap(member)(habits.own_mean, habits.own_precision)
+    return jax.vmap(member)(habits.own_mean, habits.own_precision, habits.own_guess)
 
 
 class Tracked(NamedTuple):
@@ -116,14 +119,13 @@ class Tracked(NamedTuple):
 def tracked(task: Task, rivals: Member) -> Tracked:
     """Each run's likeliest own values, under the prior that gives it the greatest evidence."""
 
-    def descent(member: Member) -> tuple[Any, ...]:
+    def descent(member: Member, first_gain: Array) -> tuple[Any, ...]:
         def stage(own: Array, gain: Array) -> tuple[Array, Any]:
             start = member._replace(own=own, gain=jnp.maximum(gain, member.gain))
             end = descend_one(task, start, _STEPS, jnp.where(gain > 0, 0.1, tolerance))
             return end.member.own, (end.at.misses, end.at.own_normal, jnp.isfinite(end.at.cost))
 
-        # Nudged first, so that a poor guess of the unmeasured states still finds the data.
-        own, ends = jax.lax.scan(stage, member.own, jnp.asarray([0.5, 0], member.own.dtype))
+        own, ends = jax.lax.scan(stage, member.own, jnp.stack([first_gain, 0 * first_gain]))
         misses, normal, is_finite = (each[-1] for each in ends)
         unusual = (own - member.own_mean) ** 2 * member.own_precision
         volume = jax.vmap(_log_determinant)(normal) - jnp.log(
@@ -139,7 +141,8 @@ def tracked(task: Task, rivals: Member) -> Tracked:
         )
 
     tolerance = float(jnp.finfo(rivals.own.dtype).eps) ** 0.6
-    costs, *found = jax.vmap(descent)(rivals)
+    # The first is nudged at first, so that a poor guess of the unmeasured states finds the data.
+    costs, *found = jax.vmap(descent)(rivals, jnp.zeros_like(rivals.gain).at[0].set(0.5))
     best = costs.argmin(axis=0), jnp.arange(costs.shape[1])
     own, normal, misses, unusual, mean, precision = (
         x[best] for x in (*found, rivals.own_mean, rivals.own_precision)
