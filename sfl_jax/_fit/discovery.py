@@ -27,7 +27,7 @@ from .verification import verified_model
 # Past this, coupling the states is slow, and used only for what needs it.
 _QUICKLY_COUPLED_STATES = 12
 # Hidden states are fitted on at most this many samples, in pieces if there are more.
-_MOST_SIMULATED, _PIECE = 6144, 512
+_MOST_SIMULATED, _PIECE = 4096, 512
 _MOST_HIDDEN = 4
 
 

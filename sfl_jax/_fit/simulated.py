@@ -12,7 +12,7 @@ from .._judging.replay import Replay
 from .._laws import Network, Symbolic
 from .._models import Field
 from .._numerics.trees import replace
-from .._shooting.batches import BATCH, descend_all, plain_member, restarted
+from .._shooting.batches import BATCH, descend_all, is_batched, plain_member, restarted
 from .._shooting.course import make_course, rounded_nodes
 from .._shooting.descent import Member, Task
 from .._shooting.law import Space, values_of, with_values
@@ -33,6 +33,8 @@ from .polishing import Fit, relevant, with_enough_substeps, with_pooling
 UNITS, MOST_STATES, _MOST_BENT_STATES, _MOST_DELAYS = 6, 12, 8, 4
 _STEPS_PER_TIMESCALE, _MOST_PARTS = 2.0, 8
 _ROUND_STEPS, _ROUNDS = 15, 8
+# Where a model is only approximate, its worst misses are what it has to learn from.
+_LENIENCY = 9.0
 # A held-out error within this factor may be bad luck.
 _NEARLY = 1.5
 # The precision of the prior on linear weights and on starts, and that which switches a part off.
@@ -85,7 +87,8 @@ class Shooting(NamedTuple):
     def task(self, law: Any, space: Space, per_run: tuple[int, ...] = ()) -> Task:
         is_learned = np.ones(self.data.xs.shape[-1], bool)
         integrator = Integrator(np.asarray(1), stiff=False)
-        return Task(law, space, integrator, self.course(self.training, law), is_learned, per_run)
+        course = self.course(self.training, law)
+        return Task(law, space, integrator, course, is_learned, per_run, _LENIENCY)
 
     def course(self, data: Trajectories, law: Any) -> Any:
         recording = self.contest.recording
@@ -331,8 +334,10 @@ def network_entries(shooting: Shooting, linear: Fit, equation: bool) -> list[Ent
     entries = []
     for gain in shooting.gains:
         fits = []
-        for _ in range(max(_ROUNDS // len(shooting.gains), 3)):
+        for count in range(max(_ROUNDS // len(shooting.gains), 3)):
             fits = shooting.descended(task, [m._replace(gain=gain) for m in members])
+            if count and not is_batched(task):  # So much data is not overfitted, and is slow.
+                fits = sorted(fits, key=lambda fit: fit.end.at.misfit)[: max(len(fits) - 2, 2)]
             members = [relevant(fit, groups) for fit in fits]
         entries += shooting.entries("network", fits, groups)
     return entries

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from .._kernels import Points
-from .._numerics.trees import fixed
+from .._numerics.trees import accepts, fixed
 from .._shooting.law import AbstractLaw, Scalar, Vector
 from .network import Network
 
@@ -38,6 +38,7 @@ class Coded(AbstractLaw):
     def outputs(self, t: Scalar, x: Vector, u: Vector) -> Vector:
         if self.observe is None:
             return x[: self.measured]
+        u = u if accepts(self.observe, 2) else u[:0]
         return Points(x[None], u[None]).evaluate(self.observe, self.measured)[0]
 
     @property

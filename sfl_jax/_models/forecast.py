@@ -64,9 +64,9 @@ def forecast(field: "Field", history: Trajectories, ts: Any, us: Any, level: flo
     assessment = field.report and field.report.assessment
     if assessment is not None and len(assessment.error) == mean.shape[-1]:
         variance += _misfit(assessment, ahead) ** 2
+    variance += absolute**2 + (relative * mean) ** 2
     # A history that the model follows worse than it followed its training data widens the band.
-    variance *= np.maximum(followed.surprise / _CHANCE, 1)[:, None]
-    std = np.sqrt(variance + absolute**2 + (relative * mean) ** 2)
+    std = np.sqrt(variance * np.maximum(followed.surprise / _CHANCE, 1)[:, None])
     low, high = (mean + sign * ndtri((1 + level) / 2) * std for sign in (-1, 1))
     arrays = [z[0] if len(data) == 1 else z for z in (mean, low, high, std)]
     return Forecast(ts, *arrays, level, given.data.state_names)

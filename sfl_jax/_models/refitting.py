@@ -72,7 +72,7 @@ def _posed(
         habits = replace(habits, noise=noise)
     if budget is None:
         known = habits.density, habits.integrator.substeps, data.elapsed
-        steps = np.inf if is_traced(known) else np.prod([np.max(x) for x in known])
+        steps = np.inf if is_traced(known) else np.prod([np.asarray(x).max() for x in known])
         budget = (
             int(min(np.ceil(steps / data.xs.shape[1]), _MOST_BUDGET))
             if np.isfinite(steps)

@@ -9,7 +9,7 @@ import numpy as np
 from .._solvers import Noise
 from .descent import Descent, Member, Task, descend
 
-BATCH, _SMALL_TASK = 8, 4096
+BATCH, _SMALL_TASK = 8, 2500
 
 
 def plain_member(shared: Any, own: Any, noise: Noise) -> Member:
@@ -29,12 +29,16 @@ def plain_member(shared: Any, own: Any, noise: Noise) -> Member:
     )
 
 
+def is_batched(task: Task) -> bool:
+    """A small task always fills up its batch, so that it is compiled for one size only."""
+    return task.course.steps.size <= _SMALL_TASK
+
+
 def descend_all(
-    task: Task, members: Sequence[Member], steps: int, tolerance: float = 1e-3, batch: int = 0
+    task: Task, members: Sequence[Member], steps: int, tolerance: float = 1e-3
 ) -> list[Descent]:
     dtype, results = task.course.ys.dtype, []
-    # A small task fills up its batch, so that it is compiled for one size only.
-    batch = batch or (BATCH if task.course.steps.size <= _SMALL_TASK else 1)
+    batch = BATCH if is_batched(task) else 1
 
     def stack(*leaves: Any) -> np.ndarray:
         stacked = np.stack(leaves)

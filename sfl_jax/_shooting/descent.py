@@ -32,6 +32,7 @@ class Task(eqx.Module):
     """Attributes:
     per_run: The parameters that each run shifts by a value of its own.
     is_learned: Whether each output's noise is estimated, as a multiple of a member's `noise`.
+    leniency: An outlier is judged against this many times the variance of the misses.
     """
 
     law: AbstractLaw
@@ -40,6 +41,7 @@ class Task(eqx.Module):
     course: Course
     is_learned: Bool[Array, " k"]
     per_run: tuple[int, ...] = eqx.field(static=True, default=())
+    leniency: float = eqx.field(static=True, default=1.0)
 
     def local(self, shared: Array, own: Array) -> tuple[Array, Array]:
         """One run's parameters and the free entries of its start."""
@@ -166,13 +168,14 @@ def _likelihood(task: Task, squares: Array, seen: Array) -> tuple[Array, Array, 
         return jnp.sum(jnp.where(pools, values[None], 0), axis=1)
 
     def refined(_: Any, variance: Array) -> Array:
-        weighted = heavy_tails.weights(squares / variance[None, None]) * squares
+        weighted = heavy_tails.weights(squares / (task.leniency * variance[None, None])) * squares
         variance = pooled(weighted.sum(axis=(0, 1))) / jnp.maximum(pooled(counts), 1)
         # Where stated noise is far too small, an outlier is still one that stands out.
         return jnp.where(learned, variance + floor, jnp.maximum(variance, 1))
 
     variance = lax.fori_loop(0, 5, refined, jnp.full_like(counts, jnp.inf))
-    scaled, unit = squares / variance[None, None], jnp.where(learned, variance, 1)
+    unit, variance = jnp.where(learned, variance, 1), task.leniency * variance
+    scaled = squares / variance[None, None]
     costs = heavy_tails.cost(scaled).sum(axis=(0, 1)) * variance / unit
     weights = heavy_tails.weights(scaled) / unit[None, None]
     return jnp.sqrt(unit), weights, jnp.sum(costs + counts * jnp.log(unit) / 2)

@@ -66,7 +66,7 @@ def search(
             spurious += np.isfinite(end.at.cost) and true.at.cost > end.at.cost + 10 * resolution(
                 end
             )
-            independent += [true.at.cost] * is_independent
+            independent += [float(true.at.cost)] * is_independent
             ends = sorted([*ends, true], key=lambda end: end.at.cost)[: 4 * BATCH]
         if spurious >= BATCH:  # The search is fitting the integrator's error.
             task, spurious = finer(task), -BATCH * count
