@@ -96,11 +96,11 @@ def _steps(
         return _Progress(result.state, extra, move, is_settled, is_done, now.count + 1)
 
     extra, move = jnp.asarray([extra, jnp.inf], dtype)
-    no = jnp.zeros((), bool)
+    is_empty = ~segments.windows.valid.any()
     return lax.while_loop(
         lambda now: ~now.is_done & ~jnp.isnan(now.move) & (now.count < max_steps),
         advance,
-        _Progress(start, extra, move, no, no, jnp.zeros((), jnp.int32)),
+        _Progress(start, extra, move, is_empty, is_empty, jnp.zeros((), jnp.int32)),
     )
 
 

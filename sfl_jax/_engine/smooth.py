@@ -1,5 +1,6 @@
 """The states under a given field, and the likelihood with the states integrated out."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, overload
 
@@ -27,18 +28,18 @@ from .._numerics.trees import (
     replace,
 )
 from .._regression.linear import expect
-from .._solvers import Noise
+from .._solvers import SEGMENT_ROWS, Noise
 from .._stencils import CentredAdams
 from .dynamics import Dynamics, Given
 from .estimate import estimate
-from .nodes import Nodes, place_nodes
+from .nodes import Nodes, enough_density, place_nodes
 from .posterior import deviations_at
 from .problem import Problem, State
 from .refine import check_match
 from .separated import MOST_COUPLED_STATES
 from .step import step
 
-_MOST_STEPS = 100
+_MOST_STEPS, _MOST_NODES = 100, 4
 _LOOSEST_TIE = 1000.0
 
 
@@ -48,11 +49,11 @@ class _Task(NamedTuple):
     noise: Noise | None
     observe: Callable[..., Any] | None
     start: Array | None
-    budget: int
+    budget: int | None
 
     @classmethod
     def checked(
-        cls, data: Any, field: Any, noise: Any, observe: Any, start: Any, budget: int
+        cls, data: Any, field: Any, noise: Any, observe: Any, start: Any, budget: Any
     ) -> "_Task":
         expect(data, Trajectories, "data", "`sfl.Trajectories(ts, xs)`")
         expect(field, Callable, "model", "a model from `sfl.fit`, or a function `f(x)`")
@@ -131,7 +132,7 @@ def smooth(
         observe: What the columns measure, `h(x)` or `h(x, u)`, if they are not the states.
         start: A guess of the first state, or of each run's. A function needs it if some states
             are not columns of the data. The result does not depend on it, if it is near enough.
-        nodes_per_sample: As in `refine`; 4 by default.
+        nodes_per_sample: As in `refine`. By default 4, of which long data uses only those it needs.
         std: Return a pair: the path, and the standard deviation of each entry of its `xs`. That
             takes the model and the noise as exact. It handles up to 24 states.
     """
@@ -158,7 +159,7 @@ def _smoothed(
     is_plain = observe is None and start is None and (noise is None or noise.log_process is None)
     if isinstance(model, Field) and model.law is not None and is_plain:
         return smooth_law(model, data, noise, budget, std)
-    task = _Task.checked(data, model, noise, observe, start, 4 if budget is None else budget)
+    task = _Task.checked(data, model, noise, observe, start, budget)
     # A model's weights may cancel. A user's function may hold tracers, and has its own precision.
     wide = isinstance(model, Field) and not (is_traced(task) or is_staging()) and has_float64()
     with jax.enable_x64(wide or jax.dtypes.canonicalize_dtype(float) == np.float64):
@@ -211,7 +212,13 @@ def _estimated(task: _Task) -> tuple[Problem, Nodes, State, Array]:
     assert noise is not None
     stencil = CentredAdams(4 if data.input_mode == "held" else 6)
     start = lax.stop_gradient(typical if start is None else start)
-    nodes = place_nodes(data, stencil, budget, given, start, observe is None)
+    density = None
+    is_long = data.present.size * _MOST_NODES > SEGMENT_ROWS  # Only whole segments are skipped.
+    if budget is None and is_long and observe is None and data.us is None:
+        noise.check_states(start.shape[-1])
+        density = functools.partial(enough_density, given, noise, stencil)
+    budget = _MOST_NODES if budget is None else budget
+    nodes = place_nodes(data, stencil, budget, given, start, observe is None, density)
     scale = field.scale if isinstance(field, Field) else _spread(nodes)
     noise.check_states(len(scale), None if observe is None else data.xs.shape[-1])
     is_many = len(scale) > MOST_COUPLED_STATES
