@@ -66,7 +66,12 @@ class Candidate:
     @cached_property
     def point(self) -> Point:
         """The linearisation about its states and its field; without weights, the given field."""
-        return Shared.of(self.problem, self.weights).point(self.layout.segment, self.states)
+        point = Shared.of(self.problem, self.weights).point(self.layout.segment, self.states)
+        decays = self.layout.recording.decays
+        if self.weights is None and decays.any():
+            # Without a slope, a stiff state's equations on long steps would count as exact.
+            return point._replace(jacobians=np.asarray(point.jacobians) - np.diag(decays))
+        return point
 
     @cached_property
     def outliers(self) -> np.ndarray:

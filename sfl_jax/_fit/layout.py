@@ -88,8 +88,10 @@ def _rounded_size(nodes: int) -> int:
     return size
 
 
-def _usual_density(recording: Recording) -> float:
+def _usual_density(recording: Recording) -> Any:
     """Before anything is known of the field: short beside the time scale, and roughly even."""
+    if recording.decays.any():  # The fast motion has died out by the time the steps are long.
+        return 1 / recording.paces
     longest = min(recording.timescale / _STEPS_PER_TIMESCALE, 1.5 * recording.usual_step)
     return 1 / max(longest, recording.usual_step / 8)
 
@@ -166,13 +168,13 @@ def first_layout(recording: Recording, stencil: AbstractStencil, most: int) -> L
     parts = np.maximum(usual_parts(recording, stencil), 1)
     if np.maximum(least_parts(recording, stencil), 1).sum() <= most > parts.sum() / 1.5:
         size = min(_rounded_size(max(parts.sum(), 3 * len(parts) // 2)), most)
-        parts = _filled(recording, stencil, 1 / recording.usual_step, size)
+        parts = _filled(recording, stencil, 1 / recording.paces, size)
         return lay_out(recording, stencil, parts, recording.guess, size)
     # A piece can overrun its share by one interval.
     piece = np.cumsum(parts) // (most // _PIECES - parts.max() + 1)
     wanted = np.round((np.arange(_PIECES) + 0.5) / _PIECES * piece[-1] - 0.5)
     subset = recording.select(np.flatnonzero(np.isin(piece, wanted)))
-    parts = _parts(subset, least_parts(subset, stencil), _usual_density(recording))
+    parts = _parts(subset, least_parts(subset, stencil), _usual_density(subset))
     if parts.sum() > most:  # Cutting left runs so short that they need extra nodes.
         subset = subset.select(np.flatnonzero(np.cumsum(parts) <= most - stencil.nodes))
         parts = np.where(subset.samples.linked, parts[: len(subset.guess)], 1)
@@ -188,6 +190,8 @@ def adapted_layout(
     If that is within `tolerance` already, the layout is kept.
     """
     recording, stencil = layout.recording, layout.windows.stencil
+    if recording.decays.any():  # Its fast modes are at rest, so they cause no truncation.
+        return layout
     constant = max(abs(float(_uniform_error_constant(stencil))), 1e-3)
     density = _local_rates(layout, slopes) * (constant / tolerance) ** (1 / stencil.order)
     lengths = recording.samples.linked * recording.samples.steps / np.maximum(layout.parts, 1)

@@ -17,6 +17,9 @@ from .._windows import Chain
 # A step is left unbridged if it exceeds this many of the steps around it, and time scales.
 _GAP_STEPS = 12
 _GAP_TIMESCALES = 2
+# Rates are also measured apart in each band of steps that spans this factor. A state that is faster
+# than its average by the same factor in one of them is stiff.
+_BAND, _LEAST_BAND_SAMPLES = 100.0, 8
 _SCALE_SAMPLE = 1024
 _SMALL_QUANTILE = 0.05
 _SAMPLES_AT_ONCE = 2**16
@@ -32,6 +35,7 @@ class Recording(NamedTuple):
     least_size: About the smallest values that each state takes.
     followed: Whether each state is measured more than once in any run.
     timescale: How long the fastest state takes to move by its spread.
+    decays: For each stiff state, a guess of the rate at which it settles; otherwise zero.
     measured: How many leading states the data has columns for.
     hidden: How many last states are neither measured nor derivatives.
     """
@@ -44,6 +48,7 @@ class Recording(NamedTuple):
     followed: np.ndarray
     scales: Scales
     timescale: float
+    decays: np.ndarray
     usual_step: float
     measured: int
     hidden: int
@@ -61,6 +66,14 @@ class Recording(NamedTuple):
     @property
     def runs(self) -> np.ndarray:
         return run_numbers(self.samples.linked)
+
+    @property
+    def paces(self) -> np.ndarray | float:
+        """The step that counts as usual around each sample. Stiff data has no single one."""
+        if not self.decays.any():
+            return self.usual_step
+        linked = self.samples.linked & (self.samples.steps > 0)
+        return np.where(linked, _nearby_steps(self.samples.steps, linked), self.usual_step)
 
     def select(self, index: np.ndarray) -> "Recording":
         samples = jax.tree.map(lambda values: values[index], self.samples)
@@ -120,6 +133,9 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
         columns.append(guesses[-1])
     roughness, rates, _ = np.array([clock.motion(column) for column in columns]).T
     spread = _spread(np.stack(columns, axis=1))
+    fastest = np.array(list(map(clock.fastest_rate, columns, roughness)))
+    is_stiff = fastest > _BAND * rates
+    rates = np.where(is_stiff, fastest, rates)
     moving = rates > 0
     # A state that is known only at the start, as a dose is, may move by its whole size.
     sizes = np.sqrt(np.nanmean(np.stack(columns, axis=1) ** 2, axis=0))
@@ -154,6 +170,7 @@ def record(data: Trajectories, order: int, hidden: int, affine: bool) -> Recordi
             affine=affine,
         ),
         timescale=timescale,
+        decays=np.pad(is_stiff, (0, hidden)) * rates / spread[:states],
         usual_step=usual_step,
         measured=xs.shape[1],
         hidden=hidden,
@@ -270,14 +287,24 @@ class _Clock(NamedTuple):
         ts, runs, values = self.ts[seen], self.runs[seen], column[seen]
         differences, _ = _differences(ts, runs, values)
         noise = float(np.median(differences) if len(differences) else np.std(values) / 30)
-        rate, lag = 0.0, 1
-        while (within := runs[lag:] == runs[:-lag]).any():
-            change = np.mean((values[lag:] - values[:-lag])[within] ** 2)
-            rate = float(np.sqrt(change / np.mean((ts[lag:] - ts[:-lag])[within] ** 2)))
-            if change > 8 * noise**2:
-                break
-            lag *= 2
-        return noise, rate, lag
+        return noise, *_rate(ts, runs, values, noise)[:2]
+
+    def fastest_rate(self, column: np.ndarray, noise: float) -> float:
+        """In any one band of steps. Long steps hide the motion during short ones."""
+        seen = self.distinct(column)
+        ts, runs, values = self.ts[seen], self.runs[seen], column[seen]
+        steps, linked = np.diff(ts, append=ts[-1]), np.diff(runs, append=-1) == 0
+        if not linked.any() or np.ptp(np.log(steps[linked])) < np.log(_BAND):
+            return 0.0
+        paces = np.where(linked, _nearby_steps(steps, linked) / np.median(steps[linked]), 1)
+        bands = np.round(np.log(paces) / np.log(_BAND))
+        stretches = np.cumsum((np.diff(bands, prepend=0) != 0) | (np.diff(runs, prepend=0) != 0))
+        rates = [
+            _rate(ts[own], stretches[own], values[own], noise)
+            for own in (bands == band for band in np.unique(bands))
+            if own.sum() >= _LEAST_BAND_SAMPLES
+        ]
+        return max((rate for rate, _, is_clear in rates if is_clear), default=0.0)
 
     def derivative(self, values: np.ndarray, lag: float) -> np.ndarray:
         index = np.arange(len(values))
@@ -290,6 +317,20 @@ class _Clock(NamedTuple):
         kept = np.exp(-1 / samples)
         pieces = np.split(values, np.flatnonzero(np.diff(self.runs)) + 1)
         return np.concatenate([lfilter([0, 1 - kept], [1, -kept], p - p[0]) + p[0] for p in pieces])
+
+
+def _rate(
+    ts: np.ndarray, runs: np.ndarray, values: np.ndarray, noise: float
+) -> tuple[float, int, bool]:
+    """The RMS rate at the least lag over which the values outrun the noise, and if there is one."""
+    rate, lag = 0.0, 1
+    while (within := runs[lag:] == runs[:-lag]).any():
+        change = np.mean((values[lag:] - values[:-lag])[within] ** 2)
+        rate = float(np.sqrt(change / np.mean((ts[lag:] - ts[:-lag])[within] ** 2)))
+        if change > 8 * noise**2:
+            return rate, lag, True
+        lag *= 2
+    return rate, lag, False
 
 
 def _differences(
