@@ -170,7 +170,8 @@ def _candidates(
     sparse = None
     if prior.library is not None and np.isfinite(smooth.score):
         announce("Selecting terms")
-        sparse = sparse_candidate(smooth)
+        # A smooth model's slopes are far off where a stiff state rests, and mislead the search.
+        sparse = sparse_candidate(start if start.layout.recording.decays.any() else smooth)
     if sparse is not None and _is_decisive(sparse, smooth, prior):
         sparse = with_finer_nodes(sparse, most_nodes)
     else:

@@ -15,7 +15,7 @@ from .._kernels import Points
 from .._models import Field, Positivity
 from .._numerics.compiling import cold_program, compiled
 from .._numerics.lagrange import interpolate
-from .._numerics.one_step import runge_kutta_step
+from .._numerics.one_step import rosenbrock_step, runge_kutta_step
 from .._numerics.trees import replace
 from .._windows import run_bounds
 from .candidate import Candidate
@@ -42,7 +42,7 @@ class Pieces(NamedTuple):
 def make_pieces(layout: Layout, horizon: float = 0.0) -> Pieces:
     """Stretches of at least ten time scales."""
     recording, chain = layout.recording, jax.device_get(layout.grid.chain)
-    linked, least = chain.linked, _LEAST_HORIZON_STEPS * recording.usual_step
+    linked, least = chain.linked, _LEAST_HORIZON_STEPS * np.max(recording.paces)
     horizon = max(_HORIZON_TIMESCALES * recording.timescale, least, horizon)
     ts = np.cumsum(chain.steps * linked) - chain.steps * linked
     runs = run_numbers(linked)
@@ -75,7 +75,7 @@ def predictable_pieces(candidate: Candidate) -> Pieces:
     layout = candidate.layout
     slopes = np.asarray(candidate.point.jacobians)[layout.nodes(candidate.states)[1]]
     rates = np.linalg.eigvals(np.nan_to_num(slopes[:: len(slopes) // 128 + 1])).real.max(axis=1)
-    longest = _MOST_HORIZON_STEPS * layout.recording.usual_step
+    longest = _MOST_HORIZON_STEPS * np.max(layout.recording.paces)
     return make_pieces(layout, _PREDICTABLE_FOLDS / max(rates.mean(), _PREDICTABLE_FOLDS / longest))
 
 
@@ -92,7 +92,8 @@ def replayed(candidate: Candidate, pieces: Pieces, model: Field | None = None) -
     else:
         field = Given(model.known, model.baseline, model.expansion), model.positivity
     program = _for_candidates if model is None else _for_one_use
-    paths = np.asarray(program(*field, layout.grid, candidate.states, *ends, _substeps(candidate)))
+    method = _substeps(candidate), bool(layout.recording.decays.any())
+    paths = np.asarray(program(*field, layout.grid, candidate.states, *ends, *method))
 
     recording, position = layout.recording, layout.position
     first, end = (
@@ -132,6 +133,7 @@ def _paths(
     first: Array,
     last: Array,
     substeps: Array,
+    is_stiff: bool,
 ) -> Any:
     chain = grid.chain
     middle = following = chain.us
@@ -144,22 +146,23 @@ def _paths(
         middle = jax.vmap(halfway)(jnp.arange(len(chain.us)), *run_bounds(chain.linked))
         following = jnp.roll(chain.us, -1, axis=0)
 
-    def advance(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        xs, paths = state
-        node = jnp.minimum(first + k, last)
-
-        def rate(s: Array, xs: Array) -> Array:
+    def across(node: Array, x: Array) -> Array:
+        def rate(s: Array, x: Array) -> Array:
             """Per interval, at a share `s` of the way through it."""
-            us = (1 - s) * ((1 - 2 * s) * chain.us[node] + 4 * s * middle[node])
-            us += s * (2 * s - 1) * following[node]
-            rates = field(Points(xs, us))
-            return chain.steps[node, None] * (
-                rates if positivity is None else positivity(xs, rates)
+            u = (1 - s) * ((1 - 2 * s) * chain.us[node] + 4 * s * middle[node])
+            u += s * (2 * s - 1) * following[node]
+            rates = field(Points(x[None], u[None]))
+            return (
+                chain.steps[node] * (rates if positivity is None else positivity(x[None], rates))[0]
             )
 
-        h = 1 / substeps.astype(xs.dtype)
-        xs = lax.fori_loop(0, substeps, lambda j, xs: runge_kutta_step(rate, j * h, xs, h), xs)
-        return xs, paths.at[jnp.where(node < last, node + 1, len(paths))].set(xs, mode="drop")
+        h, step = 1 / substeps.astype(x.dtype), rosenbrock_step if is_stiff else runge_kutta_step
+        return lax.fori_loop(0, substeps, lambda j, x: step(rate, j * h, x, h), x)
+
+    def advance(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        node = jnp.minimum(first + k, last)
+        xs = jax.vmap(across)(node, state[0])
+        return xs, state[1].at[jnp.where(node < last, node + 1, len(starts))].set(xs, mode="drop")
 
     return lax.fori_loop(0, jnp.max(last - first), advance, (starts[first], starts))[1]
 
