@@ -12,17 +12,13 @@ from .._data import Trajectories
 from .._kernels import Points
 from .._numerics.one_step import runge_kutta_step
 from .._numerics.trees import replace, require_count
-from .._solvers import SEGMENT_ROWS, Noise
+from .._solvers import SEGMENT_ROWS
 from .._stencils import AbstractStencil
 from .._windows import Chain, flatten
-from .dynamics import Rates, jacobians
+from .dynamics import Rates
 from .grid import Grid, States, fill_gaps, make_grid
 from .problem import Segment
-
-# Over the field's fastest time scale. Process noise is spread too coarsely by longer steps.
-_LONGEST_STEP = 0.3
-# The share of the noise that truncation may reach over one time scale.
-_TRUNCATION = 1e-4
+from .resolution import Resolution
 
 
 class Nodes(NamedTuple):
@@ -53,7 +49,8 @@ def place_nodes(
     field: Rates,
     start: Float[Array, "*runs n"],
     is_direct: bool = True,
-    density: Callable[[Chain], Array] | None = None,
+    resolve: Callable[[Chain], Resolution] | None = None,
+    may_thin: bool = False,
 ) -> Nodes:
     """`budget` nodes for each sample, shared out by the lengths of the intervals.
 
@@ -61,8 +58,9 @@ def place_nodes(
         field: It carries the guess across what was not measured.
         start: The guess where nothing better is known.
         is_direct: Whether the data's columns are the leading states.
-        density: How many nodes per unit of time are enough for a chain of guesses. If every
-            state is measured, the rest of the budget becomes padding at the end.
+        resolve: What the field asks for along a chain of guesses. With it, the stencil damps if
+            the steps are too long for the field.
+        may_thin: Whether nodes that it does not ask for become padding at the end.
     """
     require_count(budget, "nodes_per_sample")
     present = data.present.ravel()
@@ -77,11 +75,14 @@ def place_nodes(
     steps = lax.stop_gradient(jnp.where(samples.linked, samples.steps, 0))
     spare = ((budget - least) * present.sum()).astype(steps.dtype)
     is_complete = jnp.all(jnp.isfinite(direct) | ~present[order, None])
-    if density is not None:
-        enough = lax.stop_gradient(density(replace(samples, xs=guess))) * steps.sum()
+    resolution = resolve and resolve(lax.stop_gradient(replace(samples, xs=guess)))
+    if resolution and may_thin:
+        enough = resolution.density * steps.sum()
         spare = jnp.where(is_complete & (enough < spare), enough, spare)
     parts = least + (steps / steps.sum() * spare * (1 - 1e-6)).astype(int)
     parts = jnp.where(samples.linked, jnp.where(steps > 0, parts, 0), present[order].astype(int))
+    if resolution:
+        stencil = resolution.stencil(steps / jnp.maximum(parts, 1).astype(steps.dtype))
     samples = replace(samples, xs=direct) if is_direct else samples
     grid = make_grid(samples, guess, parts, budget * len(order), data.input_mode)
 
@@ -91,28 +92,6 @@ def place_nodes(
     grid = replace(grid, chain=replace(grid.chain, xs=lax.stop_gradient(path)))
     grids = grid.segments(min(len(grid.measured), SEGMENT_ROWS))
     return Nodes(grid, lax.map(jax.checkpoint(lambda one: Segment.of(one, stencil)), grids), order)
-
-
-def enough_density(field: Rates, noise: Noise, stencil: AbstractStencil, guess: Chain) -> Array:
-    """The nodes per unit of time at which a field without inputs is resolved far below the noise.
-
-    A stencil of order `p` errs by about `C (ω h)^p` of the signal, where `ω` is the fastest rate.
-    """
-    scale = jnp.std(guess.xs, axis=0, where=guess.linked[:, None])
-
-    def at(x: Array) -> tuple[Array, Array]:
-        point = Points(x[None], x[None, :0])
-        slopes = jnp.abs(jacobians(field, point)[0]) @ scale
-        return field(point)[0] / scale, jnp.max(slopes / scale)
-
-    speeds, slopes = lax.map(at, guess.xs, batch_size=SEGMENT_ROWS)
-    is_interval = guess.linked & (guess.steps > 0)
-    bends = jnp.abs(jnp.roll(speeds, -1, axis=0) - speeds).max(axis=1) / guess.steps
-    rate = jnp.max(slopes + jnp.sqrt(bends), where=is_interval, initial=0)
-    least_noise = jnp.min(jnp.sqrt(noise.sample_variance(0 * scale[None]))[0] / scale)
-    constant = jnp.abs(stencil.error_constant(jnp.arange(stencil.nodes, dtype=scale.dtype)))
-    longest = (_TRUNCATION * least_noise / constant) ** (1 / stencil.order)
-    return rate / jnp.minimum(longest, _LONGEST_STEP)
 
 
 def _despiked(xs: States, linked: Array) -> States:

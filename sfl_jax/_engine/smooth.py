@@ -32,10 +32,11 @@ from .._solvers import SEGMENT_ROWS, Noise
 from .._stencils import CentredAdams
 from .dynamics import Dynamics, Given
 from .estimate import estimate
-from .nodes import Nodes, enough_density, place_nodes
+from .nodes import Nodes, place_nodes
 from .posterior import deviations_at
 from .problem import Problem, State
 from .refine import check_match
+from .resolution import Resolution
 from .separated import MOST_COUPLED_STATES
 from .step import step
 
@@ -198,7 +199,8 @@ def neg_log_likelihood(
     return value
 
 
-def _estimated(task: _Task) -> tuple[Problem, Nodes, State, Array]:
+def _estimated(task: _Task, adapts: bool) -> tuple[Problem, Nodes, State, Array]:
+    """Nodes and a stencil that adapt to the field would make a likelihood jump."""
     data, field, noise, observe, start, budget = task
     field = field.widened() if isinstance(field, Field) else field
     field, noise, observe, start = as_dtype((field, noise, observe, start), data.xs.dtype)
@@ -212,15 +214,18 @@ def _estimated(task: _Task) -> tuple[Problem, Nodes, State, Array]:
     assert noise is not None
     stencil = CentredAdams(4 if data.input_mode == "held" else 6)
     start = lax.stop_gradient(typical if start is None else start)
-    density = None
-    is_long = data.present.size * _MOST_NODES > SEGMENT_ROWS  # Only whole segments are skipped.
-    if budget is None and is_long and observe is None and data.us is None:
-        noise.check_states(start.shape[-1])
-        density = functools.partial(enough_density, given, noise, stencil)
-    budget = _MOST_NODES if budget is None else budget
-    nodes = place_nodes(data, stencil, budget, given, start, observe is None, density)
+    noise.check_states(start.shape[-1], None if observe is None else data.xs.shape[-1])
+    # Only whole segments are skipped, and the resolution knows nothing of inputs or of `observe`.
+    may_thin = budget is None and data.present.size * _MOST_NODES > SEGMENT_ROWS
+    may_thin &= observe is None and data.us is None
+    resolve = functools.partial(
+        Resolution.of, given, noise.measurement if may_thin else 0.0, stencil
+    )
+    options = observe is None, resolve if adapts else None, may_thin
+    nodes = place_nodes(
+        data, stencil, _MOST_NODES if budget is None else budget, given, start, *options
+    )
     scale = field.scale if isinstance(field, Field) else _spread(nodes)
-    noise.check_states(len(scale), None if observe is None else data.xs.shape[-1])
     is_many = len(scale) > MOST_COUPLED_STATES
     if is_many and observe is not None:
         raise ValueError(f"`observe` takes up to {MOST_COUPLED_STATES} states, got {len(scale)}.")
@@ -251,7 +256,7 @@ def _spread(nodes: Nodes) -> Float[Array, " n"]:
 @compiled
 @isolated
 def _smooth(task: _Task, std: bool) -> tuple[tuple[Array, Array | None], Array]:
-    problem, nodes, state, status = _estimated(task)
+    problem, nodes, state, status = _estimated(task, adapts=True)
     xs = nodes.at_samples(state.states, task.data)
     if not std:
         return (xs, None), status
@@ -264,7 +269,7 @@ def _smooth(task: _Task, std: bool) -> tuple[tuple[Array, Array | None], Array]:
 @compiled
 @isolated
 def _neg_log_likelihood(task: _Task) -> tuple[Array, Array]:
-    problem, nodes, state, status = _estimated(task)
+    problem, nodes, state, status = _estimated(task, adapts=False)
     if not problem.coupled:
         raise ValueError(f"`neg_log_likelihood` takes up to {MOST_COUPLED_STATES} states.")
     value = step(problem, nodes.segments, state, search=False).neg_log_evidence
