@@ -7,12 +7,12 @@ import pytest
 from scipy.integrate import quad
 
 import sfl_jax as sfl
-from sfl_jax._engine.averaging import _log_determinants
 from sfl_jax._engine.dynamics import Dynamics, Given
 from sfl_jax._engine.nodes import _despiked, place_nodes
 from sfl_jax._engine.problem import Problem, State
 from sfl_jax._engine.step import step
 from sfl_jax._numerics import heavy_tails
+from sfl_jax._numerics.linalg import log_determinants
 from sfl_jax._numerics.line_search import backtrack
 from tests import truth
 
@@ -68,7 +68,7 @@ def test_a_miss_is_the_integral_of_one_over_the_deviation():
 def test_small_determinants():
     matrices = np.eye(4) + 0.3 * np.random.default_rng(0).normal(size=(9, 4, 4))
     expected = np.linalg.slogdet(matrices)[1].sum()
-    assert _log_determinants(jnp.asarray(matrices)) == pytest.approx(expected)
+    assert log_determinants(jnp.asarray(matrices)) == pytest.approx(expected)
 
 
 def test_the_first_guess_loses_its_spikes_and_keeps_its_trends():

@@ -45,16 +45,16 @@ def test_only_the_nodes_that_the_field_needs_are_used():
     ts, stencil = 0.1 * np.arange(50), sfl.CentredAdams(6)
 
     @jax.jit
-    def intervals(rate, level, xs):
+    def intervals(rate, level, data):
         field = Given(lambda x: rate * jnp.array([x[1], -x[0]]))
         resolve = lambda guess: Resolution.of(field, level, stencil, guess)  # noqa: E731
-        data = sfl.Trajectories(ts, xs)
         nodes = place_nodes(data, stencil, 4, field, np.zeros(2), True, resolve, True)
         return nodes.grid.chain.linked.sum() // 49
 
-    def circle(rate):
-        return np.stack([np.sin(rate * ts), np.cos(rate * ts)], axis=1)
+    def circle(rate, missing=-1):
+        xs = np.stack([np.sin(rate * ts), np.cos(rate * ts)], axis=1)
+        return sfl.Trajectories(ts, np.where(ts[:, None] == missing, np.nan, xs))
 
     assert intervals(1.0, 0.05, circle(1)) == 1 and intervals(6.0, 0.05, circle(6)) == 4
     assert intervals(1.0, 1e-9, circle(1)) == 4
-    assert intervals(1.0, 0.05, np.where(ts[:, None] == 0, np.nan, circle(1))) == 4
+    assert intervals(1.0, 0.05, circle(1, missing=0)) == 4
