@@ -8,9 +8,9 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
-from .._numerics.fixed_point import at_fixed_point
+from .._numerics.fixed_point import at_fixed_point, searched
 from .._numerics.streaming import fold, length
-from .._numerics.trees import constant, replace
+from .._numerics.trees import replace
 from .local import Shared
 from .problem import Problem, Segment, State
 from .step import side_by_side, step
@@ -41,7 +41,7 @@ def estimate(
     problem: Problem, segments: Segment, start: State, max_steps: int
 ) -> tuple[State, Bool[Array, ""]]:
     """The minimum of the objective from this start, and whether it was reached."""
-    end, is_settled = descend(*constant((problem, segments, start)), max_steps)
+    end, is_settled = searched(descend, problem, segments, start, max_steps)
     scale = lax.stop_gradient(problem.scale)[None, None]
     found, unravel = ravel_pytree((end.states / scale, end.weights))
 

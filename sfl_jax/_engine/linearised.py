@@ -155,20 +155,6 @@ class Coupled(AbstractLinearised):
         root = self.measurements.root
         return _regression(self.windows, self.labels, jacobians, root, self.process)
 
-    def variances(self) -> States:
-        """Of the states given all the data: the diagonal of `Σ - Σ Dᵀ C⁻¹ D Σ`."""
-        root = self.measurements.root
-        identity = jnp.eye(root.shape[1], dtype=root.dtype)[None]
-        root = root[..., None] * identity if root.ndim == 2 else root
-
-        def log_determinant(factors: Array) -> Float[Array, ""]:
-            parts = self.windows, self.labels, self.jacobians, root @ factors, self.process
-            return replace(self, regression=_regression(*parts)).whitener().log_determinant(1)
-
-        # Each node's block of `rootᵀ Dᵀ C⁻¹ D root` is a slope of this, which takes one sweep.
-        explained = jax.grad(log_determinant)(jnp.broadcast_to(identity, root.shape)) / 2
-        return jnp.sum(root @ (identity - explained) * root, axis=2)
-
     def stacked(self, residuals: States) -> Columns:
         return self._padded(residuals).reshape(1, -1, 1)
 
@@ -180,6 +166,21 @@ class Coupled(AbstractLinearised):
     def is_exact(self) -> bool:
         """In float32, the jitter that keeps the factor positive would act as process noise."""
         return self.labels.dtype == jnp.float64
+
+
+def state_variances(windows: Windows, jacobians: Jacobians, root: Array, process: States) -> States:
+    """Given all the data: the diagonal of `Σ - Σ Dᵀ C⁻¹ D Σ`, where `Σ = root rootᵀ`."""
+    identity = jnp.eye(root.shape[1], dtype=root.dtype)[None]
+    root = root[..., None] * identity if root.ndim == 2 else root
+
+    def log_determinant(factors: Array) -> Float[Array, ""]:
+        covariance = _regression(windows, process, jacobians, root @ factors, process).covariance
+        assert covariance is not None
+        return covariance.whitener().log_determinant(1)
+
+    # Each node's block of `rootᵀ Dᵀ C⁻¹ D root` is a slope of this, which takes one sweep.
+    explained = jax.grad(log_determinant)(jnp.broadcast_to(identity, root.shape)) / 2
+    return jnp.sum(root @ (identity - explained) * root, axis=2)
 
 
 def _regression(

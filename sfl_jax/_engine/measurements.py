@@ -66,7 +66,10 @@ class Measurements(NamedTuple):
     constant: Float[Array, ""]
 
     @classmethod
-    def about(cls, problem: Problem, grid: Grid, point: Point) -> "Measurements":
+    def about(
+        cls, problem: Problem, grid: Grid, point: Point, loose: Array | None = None
+    ) -> "Measurements":
+        """`loose` is the variance of each state's ties, as one row. By default it suits a step."""
         states, seen, active = point.states, grid.counts > 0, grid.active[:, None]
         expected = predicted(problem, grid, states)
         single, at_data = (_variance(problem, grid, at) for at in (expected, grid.measured))
@@ -76,7 +79,8 @@ class Measurements(NamedTuple):
         constant = heavy_tails.excess(point.outlier_weights) + _repeat_costs(grid, at_data)
         constant = jnp.sum(constant + jnp.log(at_data / single) / 2, where=seen & active)
         if problem.observe is None:
-            loose = _loose_variance(problem, grid, nominal / problem.scale[None] ** 2)
+            if loose is None:
+                loose = _loose_variance(problem, grid, nominal / problem.scale[None] ** 2)
             constant -= jnp.sum(jnp.where(~seen & active, jnp.log(2 * jnp.pi * loose), 0)) / 2
             root, ties = jnp.sqrt(jnp.where(seen, variance, loose)), jnp.where(seen, 0, 1 / loose)
             return cls(states + misses, root, ties, constant)
@@ -84,7 +88,8 @@ class Measurements(NamedTuple):
         slopes = jax.jacfwd(lambda shift: predicted(problem, grid, states + shift))(states[:1] * 0)
         slopes = slopes[:, :, 0]
         sizes = jnp.mean(slopes**2 @ problem.scale**2, axis=0, keepdims=True)
-        loose = _loose_variance(problem, grid, nominal / jnp.where(sizes > 0, sizes, 1))
+        if loose is None:
+            loose = _loose_variance(problem, grid, nominal / jnp.where(sizes > 0, sizes, 1))
         move, root, cost = jax.vmap(_conditioned, (None, 0, 0, 0))(
             jnp.diag(jnp.sqrt(loose[0])), slopes, misses, jnp.where(seen, 1 / variance, 0)
         )

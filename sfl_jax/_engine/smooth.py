@@ -262,8 +262,10 @@ def _smooth(task: _Task, std: bool) -> tuple[tuple[Array, Array | None], Array]:
         return (xs, None), status
     if not problem.coupled:
         raise ValueError(f"`std=True` takes up to {MOST_COUPLED_STATES} states. Leave it out.")
-    deviations = jnp.where(status == 0, deviations_at(problem, nodes.segments, state), jnp.nan)
-    return (xs, nodes.at_samples(deviations, task.data)), status
+    deviations = nodes.at_samples(deviations_at(problem, nodes.segments, state), task.data)
+    is_sound = jnp.all((deviations > 0) | ~task.data.present[..., None])
+    status = first_failure(status, failure_unless(is_sound, Status.FACTORISATION_FAILED))
+    return (xs, jnp.where(status == 0, deviations, jnp.nan)), status
 
 
 @compiled

@@ -13,9 +13,9 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
-from .._numerics.fixed_point import at_fixed_point
+from .._numerics.fixed_point import at_fixed_point, searched
 from .._numerics.quasi_newton import Minimum, Vector, minimise
-from .._numerics.trees import constant, trainable
+from .._numerics.trees import trainable
 from .estimate import FIRST_EXTRA, NEGLIGIBLE, descend, tolerance
 from .evidence import Hyperparameters, linear_evidence, points_of
 from .problem import Point, Problem, Segment, State
@@ -49,7 +49,7 @@ def tuned(
     problem: Problem, segments: Segment, start: State, max_steps: int
 ) -> tuple[Problem, State, Bool[Array, ""]]:
     """The problem with tuned hyperparameters, its minimum, and whether both were reached."""
-    end = _search(*constant((problem, segments, start)), max_steps)
+    end = searched(_search, problem, segments, start, max_steps)
     (moved, _), scale = _coordinates(problem), lax.stop_gradient(problem.scale)[None, None]
     found, unravel = ravel_pytree((end.state.states / scale, end.state.weights, end.best.point))
     inverse = lax.stop_gradient(end.best.inverse)

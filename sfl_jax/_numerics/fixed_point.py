@@ -1,15 +1,34 @@
 """Fixed points, differentiated implicitly and without host callbacks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
-from .trees import precise
+from . import device
+from .trees import constant, precise
+
+T = TypeVar("T")
+
+
+def searched(search: Callable[..., T], *args: Any) -> T:
+    """`search(*args)`, without derivatives. Under `vmap` on a CPU, the members take turns.
+
+    In step with each other, all would run as long as the slowest, and none would fit in the cache.
+    """
+    # This makes arguments of whatever a user's function closes over.
+    closure = eqx.filter_closure_convert(eqx.filter_jit(lambda: search(*constant(args))))
+    arrays, rest = eqx.partition(constant(closure), eqx.is_array)
+
+    def run(arrays: Any) -> T:
+        return eqx.combine(arrays, rest)()
+
+    return (sequential_vmap(run) if device.platform() == "cpu" else run)(arrays)
 
 
 @precise

@@ -44,7 +44,7 @@ def linear_gaussian(ts, ys, sensors, measurement, process):
 
 def smoother_deviations(ts, ys, sensors, measurement, process):
     """By a Kalman filter and Rauch, Tung and Striebel's pass back."""
-    covariance, passes = 1e4 * np.eye(2), []
+    covariance, passes = 1e5 * measurement**2 * np.eye(2), []
     for step, y in zip(np.diff(ts, prepend=ts[0]), ys, strict=True):
         flow, added = discretised(step, process)
         predicted, seen = flow @ covariance @ flow.T + added, sensors[~np.isnan(y)]
@@ -81,6 +81,16 @@ def test_a_linear_system_has_the_gaussian_likelihood_mean_and_deviations(sensors
         np.testing.assert_allclose(states, expected[1], atol=1e-3)
         wanted = smoother_deviations(ts, ys, matrix, 0.05, process)
         np.testing.assert_allclose(deviations, wanted, rtol=0.01)
+
+
+def test_float32_gives_the_deviations_of_a_hidden_state_without_process_noise():
+    ts = 0.02 * np.arange(250)
+    ys = np.stack([expm(t * MATRIX)[:, 0] * [1, np.nan] for t in ts])
+    with jax.enable_x64(False):
+        data, noise = sfl.Trajectories(ts, ys.astype("f")), sfl.Noise(0.01)
+        _, found = sfl.smooth(lambda x: MATRIX.astype("f") @ x, data, noise=noise, std=True)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found[0], smoother_deviations(ts, ys, np.eye(2), 0.01, 0), rtol=0.01)
 
 
 def loss(parameters, xs):
