@@ -6,8 +6,9 @@ from pathlib import Path
 
 import jax
 
-from . import field_suite, measured, odebench, results, runner
+from . import chaos, field_suite, measured, odebench, results, runner
 from .case import SFL
+from .tables import chaos as chaos_tables
 from .tables import field as field_tables
 from .tables import markdown
 from .tables import measured as measured_tables
@@ -17,6 +18,7 @@ TABLES = {
     "field": field_tables.tables,
     "held_out": field_tables.tables,
     "textbook": field_tables.tables,
+    "chaos": chaos_tables.tables,
     "odebench": odebench_tables.tables,
     "measured": measured_tables.tables,
 }
@@ -34,18 +36,20 @@ def parse_options():
         nargs="+",
         type=int,
         default=[0, 1, 2],
-        help="default: 0 1 2; odebench and measured use only the first",
+        help="default: 0 1 2; chaos, odebench and measured use only the first",
     )
     add("--data", type=Path, default=Path("../shared/data"), metavar="FOLDER")
     add("--resume", action="store_true", help="reuse stored results")
     add("--tables-only", action="store_true", help="run nothing; print what is stored")
     options = parser.parse_args()
-    if {"odebench", "measured"} & set(options.suites) and not options.data.is_dir():
+    if {"chaos", "odebench", "measured"} & set(options.suites) and not options.data.is_dir():
         parser.error(f"{options.data} is not a folder: pass --data, or --suites field held_out")
     return options
 
 
 def all_cases(suite, options):
+    if suite == "chaos":
+        return chaos.cases(options.data, options.seeds[0])
     if suite == "odebench":
         return odebench.cases(options.data, options.seeds[0])
     if suite == "measured":
