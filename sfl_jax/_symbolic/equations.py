@@ -22,12 +22,15 @@ class Equations(str):
     Attributes:
         terms: For each state, the coefficient of each term. The constant's name is `"1"`.
         errors: Likewise their standard errors, given that these are the right terms.
+        probabilities: Likewise the probability that each term belongs, and that of each close
+            runner-up. Empty where `fit` did not select the terms from its own library.
         kernel_share: For each state, the RMS of what the terms leave out over the RMS of the
             field, on the training data. `known` is not counted as left out.
     """
 
     terms: dict[str, dict[str, float]]
     errors: dict[str, dict[str, float]]
+    probabilities: dict[str, dict[str, float]]
     kernel_share: dict[str, float]
     _rows: dict[str, Row]
     _definitions: dict[str, Expression]
@@ -44,6 +47,7 @@ class Equations(str):
         definitions: dict[str, Expression] | None = None,
         text: str | None = None,
         ode: ODE | None = None,
+        probabilities: dict[str, Row] | None = None,
     ) -> "Equations":
         """`source` writes the NumPy function. `text` stands in for the lines that `rows` give.
 
@@ -56,9 +60,9 @@ class Equations(str):
         lines = [_line(key, _sum(row), rests.get(key, "")) for key, row in rows.items()]
         lines += [f"{quoted(key)} = {as_text(value)}" for key, value in definitions.items()]
         result = cls("\n".join(lines) if text is None else text)
-        result.terms, result.errors = (
+        result.terms, result.errors, result.probabilities = (
             {key: {as_text(term): x for term, x in row.items()} for key, row in each.items()}
-            for each in (rows, errors)
+            for each in (rows, errors, probabilities or {key: {} for key in rows})
         )
         result.kernel_share, result._source = kernel_share, source
         result._rows, result._definitions, result._ode = rows, definitions, ode
