@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._engine.separated import MOST_COUPLED_STATES
+from .._kernels import Terms
 from .._laws import Symbolic
 from .._models import CANDIDATES, Field
 from .._numerics.trees import as_dtype, replace
@@ -174,7 +175,9 @@ def _by_the_engine(request: Request, recording: Recording, invariants: np.ndarra
 
     # On a part of the data, the nodes must stay as the whole will have them.
     most_nodes = most_nodes if is_whole and coupled else None
-    choice = best_candidate(start, most_nodes, request.equation, simulated, request.announce)
+    # The other candidates of a user's `Terms` hold the whole library.
+    equation = request.equation or isinstance(request.kernel, Terms)
+    choice = best_candidate(start, most_nodes, equation, simulated, request.announce)
     if choice.entry is not None and choice.entry.finish is not None:
         return _finished_rival(request, recording, choice.entry, choice.errors)
     request.announce("Finishing")
