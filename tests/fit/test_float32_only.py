@@ -25,7 +25,7 @@ def no_float64(monkeypatch):
     [
         (truth.van_der_pol, 0.02, "sparse", 0.01),
         (truth.pendulum, 0.0, "sparse", 1e-3),
-        (bumpy, 0.02, "smooth", 0.04),
+        (bumpy, 0.02, "sparse", 0.04),
     ],
 )
 def test_accuracy(field, noise, choice, limit):
