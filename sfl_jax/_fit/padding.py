@@ -1,22 +1,42 @@
-"""Each default candidate has a smooth kernel or terms. A model holds both, with one switched off.
+"""A default candidate has a smooth kernel, terms, or both. A model holds both, with gates.
 
 Fits of the same shape then share one structure, and with it the user's compiled code.
 """
 
+from typing import Any
+
 import numpy as np
 
-from .._kernels import AbstractKernel, Gated, SelectedTerms, Sum
+from .._kernels import AbstractKernel, DerivedTerms, Gated, Sum
 from .._numerics.trees import replace
 from .._solvers import Expansion
 from .._solvers.low_rank import LowRankPosterior
 from .prior import Prior
 
 
+def _has_both(inner: Any) -> bool:
+    return isinstance(inner, Sum) and isinstance(inner.parts[-1], DerivedTerms)
+
+
+def terms_of(inner: Any) -> Any:
+    """A sparse candidate's kernel without its remainder."""
+    return inner.parts[-1] if _has_both(inner) else inner
+
+
+def gates_of(inner: Any) -> np.ndarray:
+    """How much of the smooth kernel each output of a sparse candidate keeps."""
+    return np.asarray(inner.parts[0].gate) if _has_both(inner) else np.zeros(len(inner.weights))
+
+
+def with_terms(inner: Any, terms: DerivedTerms) -> AbstractKernel:
+    return Sum((inner.parts[0], terms)) if _has_both(inner) else terms
+
+
 def whole_kernel(kernel: AbstractKernel, prior: Prior) -> AbstractKernel:
-    if prior.no_terms is None:
+    if prior.no_terms is None or _has_both(prior.inner(kernel)):
         return kernel
     own = prior.inner(kernel)
-    is_sparse = isinstance(own, SelectedTerms)
+    is_sparse = isinstance(own, DerivedTerms)
     smooth, terms = (prior.inner(prior.kernel), own) if is_sparse else (own, prior.no_terms)
     gate = np.full(len(prior.amplitude) if prior.units is None else 1, float(not is_sparse))
     return prior.with_inner(Sum((Gated(smooth, gate), terms)))
@@ -25,7 +45,7 @@ def whole_kernel(kernel: AbstractKernel, prior: Prior) -> AbstractKernel:
 def _first_weight(own: Expansion, prior: Prior) -> tuple[int, int]:
     """Where the weights of `own` start among each output's, and how many each output has."""
     whole = whole_kernel(own.kernel, prior).feature_shapes(own.centres).values.shape[-1]
-    is_sparse = isinstance(prior.inner(own.kernel), SelectedTerms)
+    is_sparse = isinstance(prior.inner(own.kernel), DerivedTerms)
     return (whole - own.coefficients.shape[1] if is_sparse else 0), whole
 
 
@@ -34,7 +54,10 @@ def padded_expansion(own: Expansion, prior: Prior) -> Expansion:
         return own
     (first, whole), size = _first_weight(own, prior), own.coefficients.shape[1]
     coefficients = np.pad(own.coefficients, ((0, 0), (first, whole - first - size), (0, 0)))
-    return replace(own, kernel=whole_kernel(own.kernel, prior), coefficients=coefficients)
+    # The rivals took no part in the fit, so their weights have a mean of zero and their prior.
+    inner = prior.inner(whole_kernel(own.kernel, prior))
+    kernel = prior.with_inner(with_terms(inner, terms_of(inner).with_rivals_on()))
+    return replace(own, kernel=kernel, coefficients=coefficients)
 
 
 def padded_posterior(posterior: LowRankPosterior, own: Expansion, prior: Prior) -> LowRankPosterior:

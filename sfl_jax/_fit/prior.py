@@ -11,19 +11,19 @@ from .._kernels import (
     RBF,
     AbstractKernel,
     ControlAffine,
+    DerivedTerms,
     Points,
     Polynomial,
     Projected,
     Scales,
-    SelectedTerms,
     Sum,
     Terms,
 )
 from .._kernels.structure import output_amplitudes
 from .._models import Baseline
 from .._numerics.trees import replace
-from .library import DefaultLibrary, ListedLibrary, empty_selection
 from .recording import Recording
+from .terms.library import DefaultLibrary, ListedLibrary
 
 # Refinement solves for all outputs at once, so this bounds centres times outputs.
 _MOST_WEIGHTS = 400
@@ -46,7 +46,7 @@ class Prior(NamedTuple):
     directions: np.ndarray
     amplitude: np.ndarray
     library: DefaultLibrary | ListedLibrary | None
-    no_terms: SelectedTerms | None
+    no_terms: DerivedTerms | None
     is_projected: bool
     rank: int
     units: np.ndarray | None
@@ -104,7 +104,7 @@ def make_prior(
     whole.check_outputs(scales.sample)
     inner = whole.kernel if is_projected else whole  # pyright: ignore[reportAttributeAccessIssue]
 
-    library = DefaultLibrary(scales) if kernel is None else None
+    library = DefaultLibrary(scales, outputs) if kernel is None else None
     if isinstance(inner, Terms):
         library = ListedLibrary(inner)
     variables = states if scales.affine else len(scales.spread)
@@ -115,7 +115,7 @@ def make_prior(
         directions=directions,
         amplitude=amplitude,
         library=library,
-        no_terms=empty_selection(scales, outputs) if kernel is None else None,
+        no_terms=library.empty() if isinstance(library, DefaultLibrary) else None,
         is_projected=is_projected,
         rank=max(min(32 * variables, 160, _MOST_WEIGHTS // columns), 32),
         units=units,

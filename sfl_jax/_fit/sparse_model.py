@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from .._kernels import AbstractKernel
 from .._numerics.trees import replace
 from .candidate import Candidate
-from .selection import Selected, select
 from .shape_fitting import with_final_shapes, with_fitted_shapes
+from .terms.selection import Selected, select
 from .tuning import Space, noise_from_shares, noise_shares
 
 # The search pretends that the noise is at least this share of the spread, round by round. On
@@ -13,6 +14,7 @@ from .tuning import Space, noise_from_shares, noise_shares
 _SEARCH_NOISE = (1e-2, 1e-3, 1e-4, 1e-4)
 # Terms that leave less noise than this are the whole equation.
 _EXACT = 1e-6
+_NEGLIGIBLE_PROCESS = 0.05
 
 
 def sparse_candidate(smooth: Candidate, earlier: Candidate | None = None) -> Candidate:
@@ -22,14 +24,16 @@ def sparse_candidate(smooth: Candidate, earlier: Candidate | None = None) -> Can
     """
     prior = smooth.prior
     # Plain terms first: they are robust to a poor start, and often all that is needed.
-    selected = select(smooth, None, _SEARCH_NOISE[0], shapes=False)
+    selected, _ = select(smooth, smooth, None, _SEARCH_NOISE[0])
     assert selected is not None
-    best = plain = _tried(smooth, selected)
+    best = _tried(smooth, smooth, selected)
     for level in _SEARCH_NOISE:
         about = best if best.score < (smooth.score if prior.units is None else np.inf) else smooth
-        done = best is plain and best.noise_share < _EXACT
-        selected = select(about, prior.inner(best.hyper.kernel), level, shapes=not done)
-        trial = best if selected is None else _tried(about, selected)
+        explains = about is best and _leaves_only_noise(best)
+        selected, doubted = select(about, smooth, prior.inner(best.hyper.kernel), level, explains)
+        if about.noise_share > level / 3:  # Otherwise its rivals are close only by pretence.
+            best = _with_equal_kernel(best, prior.with_inner(doubted))
+        trial = best if selected is None else _tried(about, smooth, selected)
         if trial.score < best.score:
             best = trial
         elif about.noise_share > level / 3 or best.noise_share < _EXACT:
@@ -48,9 +52,23 @@ def with_finer_nodes(sparse: Candidate, most_nodes: int | None) -> Candidate:
     return finer if np.isfinite(finer.score) else sparse
 
 
-def _tried(about: Candidate, selected: Selected) -> Candidate:
+def _with_equal_kernel(sparse: Candidate, kernel: AbstractKernel) -> Candidate:
+    """For a kernel with the same columns, so that nothing has to be solved again."""
+    expansion = replace(sparse.expansion, kernel=kernel)
+    return replace(sparse.with_hyper(kernel=kernel), expansion=expansion)
+
+
+def _leaves_only_noise(sparse: Candidate) -> bool:
+    absolute, process, relative = noise_shares(sparse.hyper.noise, sparse.layout.recording)
+    return bool(
+        np.all(process < np.maximum(_NEGLIGIBLE_PROCESS * np.hypot(absolute, relative), _EXACT))
+    )
+
+
+def _tried(about: Candidate, smooth: Candidate, selected: Selected) -> Candidate:
     recording, tunes_noise = about.layout.recording, about.space.noise_offset is not None
-    trial = about.with_hyper(kernel=about.prior.with_inner(selected.terms))
+    trial = about.with_hyper(kernel=about.prior.with_inner(selected.kernel))
+    trial = trial.with_dynamics(centres=smooth.centres)
     if tunes_noise and about.noise_share < _SEARCH_NOISE[-1]:
         # Start where wrong terms would leave the noise: it falls quickly if they are right.
         shares = noise_shares(about.hyper.noise, recording)

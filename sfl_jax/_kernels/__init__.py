@@ -3,6 +3,7 @@
 from .arrays import Features, Points, Scales, Weights, as_matrix, combine, sections
 from .base import AbstractKernel, Product, Sum
 from .constrained import AbstractConstrained, check_laws
+from .derived import DerivedTerms
 from .draws import Normals, beyond_centres, normals_from
 from .gradients import CurlFree, DivergenceFree
 from .hamiltonian import PortHamiltonian, energy_kernel, has_energy
@@ -20,6 +21,7 @@ __all__ = [
     "AbstractTerms",
     "ControlAffine",
     "CurlFree",
+    "DerivedTerms",
     "DivergenceFree",
     "Equivariant",
     "Features",

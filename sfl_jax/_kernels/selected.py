@@ -1,4 +1,4 @@
-"""The terms that `fit` selected, in slots of fixed number so that no selection recompiles."""
+"""The terms of models in files of version 1. `fit` now gives `DerivedTerms`."""
 
 import functools
 from collections.abc import Sequence

@@ -37,7 +37,14 @@ Names = list[tuple[float, Expression] | None]
 def monomial_name(factors: Iterable[int], variables: Sequence[Expression]) -> Expression:
     """For indices into `[1, *variables]`."""
     powers = Counter(int(factor) for factor in factors if factor)
-    return math.prod((variables[k - 1] ** p for k, p in sorted(powers.items())), start=number(1))
+    return math.prod(
+        (_power(variables[k - 1], p) for k, p in sorted(powers.items())), start=number(1)
+    )
+
+
+def _power(base: Expression, exponent: int) -> Expression:
+    is_reciprocal = base.op == "/" and base.args[0] == number(1)
+    return 1 / base.args[1] ** exponent if is_reciprocal else base**exponent
 
 
 class AbstractTerms(AbstractKernel):

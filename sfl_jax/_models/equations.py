@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import numpy as np
 
-from .._kernels import AbstractKernel, AbstractTerms, Projected, Sum
+from .._kernels import AbstractKernel, AbstractTerms, DerivedTerms, Projected, Sum
 from .._kernels.terms import term_values
 from .._laws import Network, Symbolic
 from .._numerics.trees import replace
@@ -47,6 +47,8 @@ def equations(field: "Field", source: Callable[[], str]) -> Equations:
     # How each coefficient depends on the weights of the posterior.
     gradients: list[dict[Expression, dict[int, float]]] = [{} for _ in states]
 
+    probabilities: list[dict[Expression, float]] = [{} for _ in states]
+
     def add(direction: np.ndarray, term: Expression, value: float, index: int = -1) -> None:
         for row in np.flatnonzero(direction * value):
             rows[row][term] = rows[row].get(term, 0.0) + float(direction[row] * value)
@@ -68,12 +70,20 @@ def equations(field: "Field", source: Callable[[], str]) -> Equations:
     for library, weights, index in _libraries(field, mixing):
         deviations = np.broadcast_to(np.asarray(library.deviations()), weights.shape)
         values = np.asarray(term_values(library, centres))
+        chances = (
+            np.asarray(library.probabilities) if isinstance(library, DerivedTerms) else 0 * weights
+        )
         explained += (values @ (weights * deviations)[..., None])[..., 0].T @ mixing.T
         for output, own in enumerate(weights):
             for k, named in enumerate(library.names(variables, output)):
                 if named is not None:
                     direction = mixing[:, output] * named[0] * deviations[output, k]
                     add(direction, named[1], own[k], -1 if index is None else int(index[output, k]))
+                    if (p := float(chances[output, k])) > 0:
+                        for row in np.flatnonzero(mixing[:, output]):
+                            probabilities[row][named[1]] = max(
+                                probabilities[row].get(named[1], 0), p
+                            )
 
     errors: list[dict[Expression, float]] = [{} for _ in states]
     if (covariance := _covariance(field)) is not None:
@@ -86,6 +96,7 @@ def equations(field: "Field", source: Callable[[], str]) -> Equations:
         dict(zip(states, errors, strict=True)),
         dict(zip(states, _kernel_shares(field, explained), strict=True)),
         source,
+        probabilities=dict(zip(states, probabilities, strict=True)),
     )
     for row in result.terms.values() if field.known is not None else ():
         row.pop(_KNOWN.value, None)

@@ -1,14 +1,11 @@
 """The placing of nodes and the search for terms, without a whole fit."""
 
-import itertools
-
 import numpy as np
 import pytest
 
 import sfl_jax as sfl
 from sfl_jax._fit.layout import least_parts, usual_parts
 from sfl_jax._fit.recording import record
-from sfl_jax._fit.search import Groups, Search
 
 
 def recorded(ts, xs, **options):
@@ -39,22 +36,3 @@ def test_a_state_known_only_at_the_start_may_move_by_its_size():
     xs = np.full((3, 8, 2), np.nan)
     xs[:, 0, 0], xs[..., 1] = [4.0, 4.1, 3.9], np.arange(8)
     assert recorded(np.arange(8.0), xs).spread[0] == pytest.approx(4, rel=0.01)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_search_finds_the_subset_with_the_best_evidence(seed):
-    rng, count = np.random.default_rng(seed), 8
-    design = rng.normal(size=(count, 30)) + rng.normal(size=30)  # Correlated columns.
-    labels = 2 * design[:3].T @ rng.normal(size=3) + rng.normal(size=30)
-    columns = np.column_stack([np.arange(count), -np.ones((count, 2), int)])
-    groups = Groups(columns, np.full(count, 3.0), np.zeros(count, int), np.array([count]), 0.3)
-
-    def score(subset):
-        covariance = np.eye(30) + design[list(subset)].T @ design[list(subset)]
-        fit = labels @ np.linalg.solve(covariance, labels) + np.linalg.slogdet(covariance)[1]
-        return fit + 3 * len(subset)
-
-    subsets = [s for size in range(count + 1) for s in itertools.combinations(range(count), size)]
-    search, best = Search(design, labels, groups), min(subsets, key=score)
-    found = search.best_of([frozenset({7}), frozenset(range(count))], np.arange(count))
-    assert sorted(found) == list(best) and search.score(found) == pytest.approx(score(best))

@@ -1,0 +1,178 @@
+"""Which terms explain a candidate's linearised problem best."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..._kernels import AbstractKernel, Gated, Points, Sum
+from ..._numerics.compiling import cold_program
+from ..._numerics.tridiagonal import Sequential
+from ..._solvers.basis import Basis
+from ..candidate import Candidate
+from ..padding import gates_of, terms_of, with_terms
+from ..tuning import noise_from_shares, noise_shares
+from .fixed_terms import Chosen, chosen_one_by_one, chosen_together
+from .library import Columns, DefaultLibrary, ListedLibrary
+from .projection import Equation
+from .rivals import Rival
+from .search import REMAINDER_COST, EquationSearch
+from .variables import Table, Term, Terms, cost_of, form_of, variables_of
+from .whitened import LinearMap, sparse_forcing
+
+_MOST_DESIGN_ENTRIES = 6 * 10**7
+_FIRST_DEGREE = 3
+_MANY_TERMS = 6
+
+
+class Selected(NamedTuple):
+    """Attributes:
+    cost: Twice the negative log of the terms' prior odds.
+    """
+
+    kernel: AbstractKernel
+    cost: float
+
+
+class _Linearised(NamedTuple):
+    """Attributes:
+    maps: One for all outputs if they are coupled, or else one for each.
+    """
+
+    maps: list[LinearMap]
+    nodes: Points
+    used: np.ndarray
+    coupled: bool
+
+    def choose(self, columns: Columns, room: int, before: list[list[Any]]) -> Chosen:
+        number = {key: k for k, key in enumerate(columns.keys)}
+        old = [[number[key] for key in row if key in number] for row in before]
+        if self.coupled:
+            return chosen_together(self.maps[0], columns, room, old)
+        return chosen_one_by_one(self.maps, columns, room, old)
+
+
+def select(
+    about: Candidate, smooth: Candidate, previous: Any, level: float, explains: bool = False
+) -> tuple[Selected | None, Any]:
+    """The best terms if the noise is at least `level`, or `None` if `previous` are as good.
+
+    Without `previous`, only plain terms of low degree are tried. If it `explains` the data down to
+    the noise, new variables are tried only where they might shorten a series. The second result is
+    `previous` with a record of its rivals.
+    """
+    prior, linear = about.prior, _linearised(about, level, is_first=previous is None)
+    library, outputs = prior.library, range(len(prior.amplitude))
+    if isinstance(library, ListedLibrary):
+        return _from_list(library, linear, previous, prior.amplitude), previous
+    assert isinstance(library, DefaultLibrary)
+    table = library.table(linear.nodes[linear.used])
+    held = () if previous is None else library.terms(terms_of(previous), table)
+    gates = np.zeros(len(outputs)) if previous is None else gates_of(previous)
+    degree = _FIRST_DEGREE if previous is None else library.degree
+    equation, gain = _of_monomials(library, linear, table, degree, held)
+    if previous is None:
+        return _selected(equation, table, smooth), None
+
+    explored = [o for o in outputs if not explains or _may_be_series(equation.terms, o)]
+    is_new = gain >= 1
+    if library.has_derived and (explored or variables_of(held) or gates.any()):
+        functions = _smooth_functions(
+            prior.inner(smooth.hyper.kernel), smooth.centres, linear.nodes
+        )
+        kernel = np.asarray(functions, float)[:, :, linear.used] / prior.amplitude[:, None, None]
+        believed = None if about is smooth else Equation(held, np.zeros(len(held)), gates)
+        search = EquationSearch(linear.maps[0], table, kernel)
+        equation = search.equation([held, equation.terms], explored, believed)
+        is_new = form_of(equation.terms) != form_of(held) or any(
+            (equation.gates > 0) != (gates > 0)
+        )
+    doubted = library.with_rivals(terms_of(previous), table, equation.rivals, prior.amplitude)
+    return _selected(equation, table, smooth) if is_new else None, with_terms(previous, doubted)
+
+
+def _from_list(
+    library: ListedLibrary, linear: _Linearised, previous: Any, amplitude: np.ndarray
+) -> Selected | None:
+    columns = library.columns(linear.nodes, linear.used)
+    on = np.zeros((len(amplitude), 0)) if previous is None else np.asarray(previous.weights)
+    rows, gain = linear.choose(columns, library.room, [np.flatnonzero(row).tolist() for row in on])
+    if previous is not None and gain < 1:
+        return None
+    chosen = [own[0].columns for own in rows]
+    cost = sum(columns.cost[row].sum() for row in chosen)
+    return Selected(library.kernel(columns, chosen, amplitude), float(cost))
+
+
+def _of_monomials(
+    library: DefaultLibrary, linear: _Linearised, table: Table, degree: int, held: Terms
+) -> tuple[Equation, float]:
+    """The best equation, and its gain in score over the monomials of `held`."""
+    outputs = range(library.outputs)
+    entries = linear.maps[0].raw_labels.size * (len(outputs) if linear.coupled else 1)
+    columns = library.columns(table, degree, _MOST_DESIGN_ENTRIES // entries)
+    before = [[t.monomial for t in held if t.output == o and not t.derived] for o in outputs]
+    rows, gain = linear.choose(columns, library.room, before)
+    rivals = [
+        [Rival(score, tuple(Term(o, columns.keys[k]) for k in own), x) for score, own, x in rows[o]]
+        for o in outputs
+    ]
+    terms = tuple(term for own in rivals for term in own[0].terms)
+    coefficients = np.concatenate([own[0].coefficients for own in rivals])
+    return Equation(terms, coefficients, np.zeros(len(outputs)), rivals), gain
+
+
+def _selected(equation: Equation, table: Table, smooth: Candidate) -> Selected:
+    prior = smooth.prior
+    assert isinstance(prior.library, DefaultLibrary)
+    kernel = prior.library.kernel(equation, table, prior.amplitude)
+    if equation.gates.any():
+        kernel = Sum((Gated(prior.inner(smooth.hyper.kernel), equation.gates), kernel))
+    remainders = REMAINDER_COST * np.count_nonzero(equation.gates)
+    return Selected(kernel, cost_of(equation.terms, table) + remainders)
+
+
+def _may_be_series(terms: Sequence[Term], output: int) -> bool:
+    """Whether an output's monomials could be the first few of some function's expansion."""
+    own = [term.monomial for term in terms if term.output == output]
+    return len(own) >= _MANY_TERMS or any(len(set(each)) < len(each) for each in own)
+
+
+def _linearised(about: Candidate, level: float, is_first: bool) -> _Linearised:
+    prior, recording, point = about.prior, about.layout.recording, about.point
+    if about.space.noise_offset is not None:
+        shares = noise_shares(about.hyper.noise, recording)
+        shares[0] = np.where(np.hypot(shares[0], shares[2]) < level, level, shares[0])
+        if prior.units is not None and is_first:
+            # Without it, a few slow modes carry all the weight, and many terms can mimic those.
+            shares[1] = np.maximum(shares[1], level)
+        about = about.with_hyper(noise=noise_from_shares(shares, recording))
+    if prior.no_terms is not None:  # Only the whitened problem is needed, so any kernel will do.
+        about = about.with_hyper(kernel=prior.with_inner(prior.no_terms))
+    scored = about.scored(point)
+    problem, whitener = jax.device_get(scored.regression), scored.whitener
+    factor, used = whitener.factor, np.asarray(scored.regression.used)
+    if not isinstance(factor, Sequential):
+        factor = _sequential(whitener.diagonal, whitener.left)
+    own, carried = (np.asarray(blocks, float).swapaxes(0, 1) for blocks in factor)
+    coupled = prior.units is None
+    rows = own.shape[1] * own.shape[2] // (len(prior.directions) if coupled else 1)
+    forcing = sparse_forcing(problem.forcing, rows, used)
+    labels = np.pad(np.asarray(problem.labels, float), ((0, rows - len(problem.labels)), (0, 0)))
+    if coupled:
+        maps = [LinearMap(forcing, own[0], carried[0], prior.directions * prior.amplitude, labels)]
+    else:
+        maps = [
+            LinearMap(forcing, own[k % len(own)], carried[k % len(own)], on, labels[:, k])
+            for k, on in enumerate(1.0 * np.any(prior.directions, axis=0).reshape(-1, 1, 1))
+        ]
+    return _Linearised(maps, problem.nodes, used, coupled)
+
+
+_sequential = cold_program(Sequential.of)
+
+
+@cold_program
+def _smooth_functions(kernel: AbstractKernel, centres: Points, nodes: Points) -> Any:
+    return Basis.of(kernel, centres, True).functions(nodes).values[:, :, 0].mT

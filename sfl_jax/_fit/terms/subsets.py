@@ -1,0 +1,154 @@
+"""Bayesian selection of a few columns of a linear model.
+
+The model is `labels = design @ weights + unit noise`, with standard normal weights on the chosen
+columns. The score is `-2 log evidence` plus each chosen column's cost.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from scipy.linalg.lapack import dpotrf, dtrtri  # pyright: ignore[reportAttributeAccessIssue]
+
+Subset = frozenset[int]
+
+
+def inverse_factor(normal: np.ndarray) -> np.ndarray:
+    """`L⁻¹` for `L Lᵀ = normal + I`, with a ridge that covers the rounding in `normal`."""
+    if not len(normal):
+        return normal
+    ridged = normal + np.diag(1 + 1e-13 * normal.diagonal())
+    return dtrtri(dpotrf(ridged, lower=True)[0], lower=True)[0]
+
+
+class Search:
+    """Local search by adding, dropping and swapping. It caches what it has computed.
+
+    Args:
+        design: One *row* for each column of the model.
+        output: Columns with the same number here compete for `room` places.
+    """
+
+    def __init__(
+        self,
+        design: np.ndarray,
+        labels: np.ndarray,
+        cost: np.ndarray,
+        output: np.ndarray,
+        room: int,
+    ):
+        self.design, self.cost, self.output, self.room = design, cost, output, room
+        self.energy, self.projected = float(labels @ labels), design @ labels
+        self.own = 1 + np.einsum("ij,ij->i", design, design)
+        self._products: dict[int, np.ndarray] = {}
+        self._factors: dict[Subset, tuple[np.ndarray, np.ndarray, float]] = {}
+
+    def products(self, chosen: Iterable[int]) -> np.ndarray:
+        """Of these columns, in sorted order, with all others."""
+        columns = sorted(chosen)
+        if missing := [k for k in columns if k not in self._products]:
+            self._products.update(zip(missing, self.design[missing] @ self.design.T, strict=True))
+        return np.array([self._products[k] for k in columns]).reshape(-1, len(self.own))
+
+    def _factorised(self, chosen: Subset) -> tuple[np.ndarray, np.ndarray, float]:
+        if chosen not in self._factors:
+            columns = sorted(chosen)
+            inverse = inverse_factor(self.products(chosen)[:, columns])
+            explained = inverse @ self.projected[columns]
+            fit = self.energy - explained @ explained - 2 * np.log(inverse.diagonal()).sum()
+            self._factors[chosen] = inverse, explained, fit + self.cost[columns].sum()
+        return self._factors[chosen]
+
+    def score(self, chosen: Subset) -> float:
+        return self._factorised(chosen)[2]
+
+    def _taken(self, chosen: Subset) -> np.ndarray:
+        """How many places each column's output has filled."""
+        return np.bincount(self.output[list(chosen)], minlength=self.output.max() + 1)[self.output]
+
+    def removals(self, chosen: Subset) -> np.ndarray:
+        """The change in score from dropping each column, in sorted order."""
+        inverse, explained, _ = self._factorised(chosen)
+        variance = np.einsum("ij,ij->j", inverse, inverse)
+        return (explained @ inverse) ** 2 / variance + np.log(variance) - self.cost[sorted(chosen)]
+
+    def additions(self, chosen: Subset, swaps: bool = False) -> np.ndarray:
+        """The change from adding each column; with `swaps`, once each member has been dropped."""
+        inverse, explained, _ = self._factorised(chosen)
+        cross, members = inverse @ self.products(chosen), sorted(chosen)
+        own = self.own - np.einsum("ij,ij->j", cross, cross)
+        left, taken = self.projected - explained @ cross, self._taken(chosen)
+        if swaps:
+            duals = inverse.T / np.linalg.norm(inverse, axis=0)[:, None]
+            freed = duals @ cross
+            own, left = own + freed**2, left + (duals @ explained)[:, None] * freed
+            taken = taken - (self.output[members, None] == self.output)
+        own = np.maximum(own, 1 + 1e-13 * self.own)
+        changes = np.where(taken < self.room, np.log(own) - left**2 / own + self.cost, np.inf)
+        changes[..., members] = np.inf
+        return changes
+
+    def descend(self, chosen: Subset, swaps: bool = True) -> Subset:
+        while True:
+            limit = self.score(chosen) - 1e-3
+            better = (trial for trial in self._moves(chosen, swaps) if self.score(trial) < limit)
+            if (trial := next(better, None)) is None:
+                return chosen
+            chosen = trial
+
+    def _moves(self, chosen: Subset, swaps: bool) -> Iterable[Subset]:
+        """The most promising drop, addition and swap, each computed only if it is needed."""
+        members, drops = sorted(chosen), self.removals(chosen)
+        if chosen and drops.min() < 0:
+            yield chosen - {members[drops.argmin()]}
+        if (adds := self.additions(chosen)).min() < 0:
+            yield chosen | {int(adds.argmin())}
+        if swaps and chosen:
+            changes = drops[:, None] + self.additions(chosen, swaps=True)
+            old, new = divmod(int(changes.argmin()), len(self.own))
+            if changes[old, new] < 0:
+                yield chosen - {members[old]} | {new}
+
+    def weights(self, chosen: Subset) -> np.ndarray:
+        """Their posterior mean, in sorted order."""
+        inverse, explained, _ = self._factorised(chosen)
+        return explained @ inverse
+
+    def neighbours(self, chosen: Subset, within: float, most: int) -> list[list[Subset]]:
+        """For each output, the best subsets one move away whose score is `within` this one's."""
+        members, drops = np.array(sorted(chosen), int), self.removals(chosen)
+        swaps = drops[:, None] + self.additions(chosen, swaps=True)
+        swaps[self.output[members, None] != self.output] = np.inf
+        adds = self.additions(chosen)
+        moves = [(drops[i], [members[i]]) for i in np.flatnonzero(drops < within)]
+        moves += [(adds[k], [k]) for k in np.flatnonzero(adds < within)]
+        moves += [(swaps[i, k], [members[i], k]) for i, k in np.argwhere(swaps < within)]
+        found: list[list[Subset]] = [[] for _ in range(self.output.max() + 1)]
+        for _, columns in sorted(moves):
+            if len(own := found[self.output[columns[0]]]) < most:
+                own.append(chosen ^ frozenset(map(int, columns)))
+        return found
+
+    def trimmed(self, chosen: Subset) -> Subset:
+        """Without the least useful columns of any output that has too many."""
+        while (crowded := self._taken(chosen)[sorted(chosen)] > self.room).any():
+            chosen -= {sorted(chosen)[np.where(crowded, self.removals(chosen), np.inf).argmin()]}
+        return chosen
+
+    def beam(self, start: Subset, width: int, depth: int) -> list[Subset]:
+        """Add `depth` columns in turn, keeping the best `width` subsets. The best comes first."""
+        leaders = {start: 0.0}
+        for _ in range(depth):
+            grown = {}
+            for chosen, score in leaders.items():
+                changes = self.additions(chosen)
+                for k in np.argsort(changes)[:width]:
+                    grown[chosen | {int(k)}] = score + changes[k]
+            leaders = dict(sorted(grown.items(), key=lambda item: item[1])[:width])
+        return list(leaders)
+
+    def best_of(self, starts: Sequence[Subset], polished: int = 3) -> Subset:
+        """Descend from every start, and try swaps on the best few."""
+        self.products(frozenset().union(*starts))
+        rough = {self.descend(self.trimmed(start), swaps=False) for start in set(starts)}
+        leaders = sorted(rough, key=self.score)[:polished]
+        return min(map(self.descend, leaders), key=self.score)
