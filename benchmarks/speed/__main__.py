@@ -5,7 +5,7 @@ import importlib
 
 import jax
 
-ON_CPU = ("exact", "low_rank", "fit", "training", "simulate", "scaling", "calls")
+ON_CPU = ("exact", "low_rank", "fit", "training", "smoothing", "simulate", "scaling", "calls")
 ON_GPU = ("agreement", "gpytorch", "products", "synchronisation")
 
 
