@@ -18,6 +18,7 @@ TABLES = {
     "field": field_tables.tables,
     "held_out": field_tables.tables,
     "textbook": field_tables.tables,
+    "standard": field_tables.tables,
     "chaos": chaos_tables.tables,
     "odebench": odebench_tables.tables,
     "measured": measured_tables.tables,

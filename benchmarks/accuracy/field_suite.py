@@ -12,7 +12,7 @@ from .case import SFL, Case, timed
 from .peers import gp_on_derivatives, neural_ode, plain_kernel, sindy
 from .truth import integrate, parse_field
 
-NOISE_PERCENTS = {"field": (0, 1, 5), "held_out": (0, 1, 5), "textbook": (2,)}
+NOISE_PERCENTS = {"field": (0, 1, 5), "held_out": (0, 1, 5), "textbook": (2,), "standard": (2,)}
 TRAJECTORIES = 8
 SAMPLES = 64
 TUNED_PEERS = {
