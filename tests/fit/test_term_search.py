@@ -209,3 +209,11 @@ def test_rivals_give_the_probabilities_and_variance_of_the_model_average():
     (a, b), values = table.w, np.array([term.values(table) for term in terms])
     expected = 0.3 * (0.5 + b - 2 * a) ** 2 + 0.1 * (0.2 * a - 1) ** 2
     np.testing.assert_allclose(np.sum((differences @ values) ** 2, axis=0), expected, rtol=1e-8)
+
+
+def test_a_step_that_starts_from_rest_is_an_unlikely_factor():
+    rng, step = np.random.default_rng(0), 1.0 * (np.arange(100) >= 20)
+    response = step * rng.normal(size=100) + 0.01 * rng.normal(size=100)
+    _, table, _ = setting(np.column_stack([response, rng.normal(size=100), step]), 1, inputs=1)
+    assert table.cost((0, 2)) > table.cost((1, 2)) + 20
+    assert table.cost((1, 2)) == table.cost((0, 1))

@@ -88,7 +88,7 @@ class DefaultLibrary(NamedTuple):
     def columns(self, table: Table, degree: int, most: int) -> Columns:
         keys = table.monomials(min(self.degree, degree))[:most]
         values = np.array([table.monomial(key) for key in keys])
-        cost = [monomial_cost(len(table.w), len(key)) for key in keys]
+        cost = list(map(table.cost, keys))
         return Columns.of(keys, values, cost, [len(key) for key in keys], table.least_size)
 
     def empty(self) -> Any:

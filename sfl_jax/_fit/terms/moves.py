@@ -30,6 +30,7 @@ _MOVES_TRIED = 4
 _MOST_RIVALS = 8
 # A move is tried if its linearised score is at most this much worse.
 _DOUBT = 3.0
+_MINOR_PART = 0.5
 
 
 def improved(fit: Fit, seen: dict[frozenset, float]) -> Fit:
@@ -190,6 +191,11 @@ def _restricted(fit: Fit, variable: Variable) -> Iterator[tuple[float, Variable]
     """With one parameter held at a round value or dropped, and the others following it."""
     root = fit.inverse[:, fit.places(variable)] @ variable.directions
     covariance, prior = root.T @ root, np.sum(variable.directions**2, axis=0)
+    if variable.link == Link.POWER and variable.parts[0] < _MINOR_PART:
+        # Its first feature sets the scale. The next takes that over.
+        features, free = (0, *variable.features[2:]), (variable.free[0], False, *variable.free[3:])
+        parameters = np.delete(variable.parameters, 1)
+        yield 0.0, Variable(variable.table, Link.POWER, features, parameters, free)
     for k in np.flatnonzero(variable.free):
         may_drop = 0 < k < len(variable.features) and len(variable.features) > 2
         for target in {_round_value(variable, k), 0.0 if may_drop else None} - {None}:

@@ -33,6 +33,7 @@ _MOST_OFFSET = 4.0
 _LINK_COST = 6.0
 _PARAMETER_COST = 1.5
 _ODD_COST = 5.0
+_IDLE, _IDLE_COST = 1e-3, 30.0
 _LEAST_PART = 0.1
 _WIDEST_ARGUMENT = 100.0
 _LARGEST_EXPONENT = 6.0
@@ -75,6 +76,7 @@ class Table:
         self.w, self.unit, self.positive = w, unit, positive
         self.nonlinear, self.degree = nonlinear, degree
         self.least_size = least_size(w)
+        self._costs: dict[tuple[int, ...], float] = {}
         self._monomials: dict[tuple[int, ...], np.ndarray] = {}
 
     @cached_property
@@ -91,6 +93,18 @@ class Table:
         if coordinates not in self._monomials:
             self._monomials[coordinates] = self.w[list(coordinates)].prod(axis=0)
         return self._monomials[coordinates]
+
+    def cost(self, monomial: tuple[int, ...]) -> float:
+        if monomial not in self._costs:
+            is_idle = any(self._is_idle(monomial, k) for k in range(len(monomial)))
+            self._costs[monomial] = monomial_cost(len(self.w), len(monomial)) + _IDLE_COST * is_idle
+        return self._costs[monomial]
+
+    def _is_idle(self, monomial: tuple[int, ...], k: int) -> bool:
+        """Whether a factor varies only where the rest is zero, as a step does after a rest."""
+        rest, factor = self.monomial(monomial[:k] + monomial[k + 1 :]) ** 2, self.w[monomial[k]]
+        weights = rest / max(rest.sum(), 1e-300)
+        return bool(weights @ (factor - weights @ factor) ** 2 < _IDLE * factor.var())
 
     def allowed_features(self, link: Link, coordinate: int) -> list[Feature]:
         positive = self.positive[coordinate]
@@ -128,6 +142,12 @@ class Variable:
     def coordinates(self) -> list[int]:
         return [feature_at(index)[1] for index in self.features[1:]]
 
+    @property
+    def parts(self) -> np.ndarray:
+        """How much each feature moves the argument, over the most that any does."""
+        parts = np.abs(self.parameters[1:-1]) * self.table.features[list(self.features[1:])].std(1)
+        return parts / max(parts.max(), 1e-300)
+
     @cached_property
     def numerators(self) -> list[tuple[int, ...]]:
         """The monomials that make a saturation of it, if it is a reciprocal with a constant."""
@@ -146,8 +166,7 @@ class Variable:
         q, exponent = self.argument, self.parameters[-1]
         if len(self.features) > 2 and not all(self.free[2:-1]):
             # A round coefficient means nothing where the coordinates are in unlike units.
-            parts = self.parameters[1:-1] * self.table.features[list(self.features[1:])].std(axis=1)
-            if np.abs(parts)[~np.array(self.free[1:-1])].min() < _LEAST_PART * np.abs(parts).max():
+            if self.parts[~np.array(self.free[1:-1])].min() < _LEAST_PART:
                 return False
         if self.link in (Link.POWER, Link.LOG):
             has_pole = self.link == Link.LOG or exponent < 0
@@ -254,7 +273,7 @@ class Term(NamedTuple):
             for k in fitting[0] if fitting else ():
                 rest.remove(k)
             cost += 0 if fitting else 1
-        return cost + monomial_cost(len(table.w), len(rest))
+        return cost + table.cost(tuple(rest))
 
 
 Terms = tuple[Term, ...]
