@@ -26,7 +26,7 @@ from .._windows import Chain
 from .candidate import Candidate, pick_centres
 from .layout import lay_out, segment_bounds, segment_samples, usual_parts
 from .recording import Recording
-from .shape_fitting import moved_shapes, with_final_shapes
+from .shape_fitting import moved_parameters, with_final_parameters
 
 _MOST_PASSES = 6
 _solved = cold_program(LowRankSystem.solve)
@@ -82,12 +82,12 @@ class AllData:
             current = tuned.with_dynamics(centres=centres).restarted(tuned.point)
         current = self._agreed(current)
         for count in range(_MOST_PASSES):
-            if count and (moved := moved_shapes(current)) is not None:
+            if count and (moved := moved_parameters(current)) is not None:
                 current = self._agreed(moved.restarted(tuned.point))
             current, result = self._step(current)
             if not result.move > current.noise_share / 5:
                 break
-        return with_final_shapes(current)
+        return with_final_parameters(current)
 
     def filtered(self, current: Candidate, filter: AbstractFilter) -> Candidate:
         solution = _solved(self._step(current)[1].system, filter)

@@ -6,7 +6,7 @@ from .._numerics.trees import replace
 from .candidate import Candidate, pick_centres
 from .choice import Choice
 from .prior import Prior
-from .shape_fitting import with_final_shapes
+from .shape_fitting import with_final_parameters
 from .sparse_model import refined
 from .validation import make_pieces, rollout_error
 
@@ -43,7 +43,7 @@ def with_rank(choice: Choice, rank: int, is_last: bool) -> Choice:
     if choice.name == "first pass":  # Refining it would make it the model that it beat.
         grown = best.unlearned().recentred(rank)
     else:
-        grown = with_final_shapes(best.recentred(rank).settled(4))
+        grown = with_final_parameters(best.recentred(rank).settled(4))
     return _with_best(choice, grown) if np.isfinite(grown.score) else choice
 
 

@@ -79,7 +79,7 @@ def _restricted(candidate: Candidate, terms: Any) -> _Restricted:
     )
 
 
-def moved_shapes(candidate: Candidate, share: float = 1.0) -> Candidate | None:
+def moved_parameters(candidate: Candidate, share: float = 1.0) -> Candidate | None:
     """After one Gauss-Newton step in the parameters, with the coefficients projected out.
 
     It has to be solved again. `None` if the parameters are as good as the data can tell.
@@ -99,21 +99,21 @@ def moved_shapes(candidate: Candidate, share: float = 1.0) -> Candidate | None:
     return candidate.with_hyper(kernel=_with(candidate.hyper.kernel, moved, candidate.prior))
 
 
-def with_fitted_shapes(candidate: Candidate, steps: int) -> Candidate:
+def with_fitted_parameters(candidate: Candidate, steps: int) -> Candidate:
     """A move of the parameters is kept only if the field without its slopes then scores better."""
     share = 1.0
     for _ in range(steps):
-        if (moved := moved_shapes(candidate, share)) is None:
+        if (moved := moved_parameters(candidate, share)) is None:
             break
         moved = moved.restarted(candidate.point).settled(1)
-        gain = with_final_shapes(candidate).score - with_final_shapes(moved).score
+        gain = with_final_parameters(candidate).score - with_final_parameters(moved).score
         candidate, share = (moved, min(2 * share, 1)) if gain > 0 else (candidate, share / 4)
         if 0 < gain < 2 * candidate.negligible or share < 0.1:
             break
     return candidate
 
 
-def with_final_shapes(candidate: Candidate) -> Candidate:
+def with_final_parameters(candidate: Candidate) -> Candidate:
     """The field exactly as its equations print. The posterior keeps the slopes' uncertainty."""
     if (terms := _terms_with_slopes(candidate)) is None:
         return candidate

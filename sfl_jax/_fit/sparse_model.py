@@ -5,12 +5,12 @@ import numpy as np
 from .._kernels import AbstractKernel
 from .._numerics.trees import replace
 from .candidate import Candidate
-from .shape_fitting import with_final_shapes, with_fitted_shapes
+from .shape_fitting import with_final_parameters, with_fitted_parameters
 from .terms.selection import Selected, select
 from .tuning import Space, noise_from_shares, noise_shares
 
 # The search pretends that the noise is at least this share of the spread, round by round. On
-# cleaner data, any shape with slightly wrong parameters would lose to a crowd of monomials.
+# cleaner data, any variable with slightly wrong parameters would lose to a crowd of monomials.
 _SEARCH_NOISE = (1e-2, 1e-3, 1e-4, 1e-4)
 # Terms that leave less noise than this are the whole equation.
 _EXACT = 1e-6
@@ -81,10 +81,10 @@ def _tried(about: Candidate, smooth: Candidate, selected: Selected) -> Candidate
 
 
 def refined(trial: Candidate, kernel: bool = False, rounds: int = 2) -> Candidate:
-    """The states, noise and parameters of shapes that suit its terms, and if asked the kernel."""
+    """The states, noise and inner parameters that suit its terms, and if asked the kernel."""
 
     def settle(one: Candidate) -> Candidate:
-        return with_fitted_shapes(one.settled(10), 6)
+        return with_fitted_parameters(one.settled(10), 6)
 
     trial = settle(trial)
     for _ in range(rounds):
@@ -93,4 +93,4 @@ def refined(trial: Candidate, kernel: bool = False, rounds: int = 2) -> Candidat
         before, trial = trial, trial.improved(settle, 10, kernel)
         if before.score - trial.score < 15 * trial.negligible:
             break
-    return with_final_shapes(trial)
+    return with_final_parameters(trial)

@@ -37,9 +37,8 @@ Names = list[tuple[float, Expression] | None]
 def monomial_name(factors: Iterable[int], variables: Sequence[Expression]) -> Expression:
     """For indices into `[1, *variables]`."""
     powers = Counter(int(factor) for factor in factors if factor)
-    return math.prod(
-        (_power(variables[k - 1], p) for k, p in sorted(powers.items())), start=number(1)
-    )
+    ordered = sorted(powers, key=lambda k: (variables[k - 1].op == "/", k))  # Fractions come last.
+    return math.prod((_power(variables[k - 1], powers[k]) for k in ordered), start=number(1))
 
 
 def _power(base: Expression, exponent: int) -> Expression:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..._kernels.links import Feature, Link, feature_at, feature_index
+from ..._kernels.links import Feature, Link, feature_at, feature_index, smooth_abs
 from .projection import Fit, scaled_images
 from .rivals import CLOSE, Rival
 from .subsets import Search
@@ -30,6 +30,7 @@ _MOVES_TRIED = 4
 _MOST_RIVALS = 8
 # A move is tried if its linearised score is at most this much worse.
 _DOUBT = 3.0
+_HOPELESS = 19.0  # Whatever the move saves in cost.
 _MINOR_PART = 0.5
 
 
@@ -97,6 +98,11 @@ def _relatives(variable: Variable) -> list[Variable]:
 
 def multipliers(table: Table, variable: Variable) -> list[tuple[int, ...]]:
     """Up to degree two, and three where that is the square of its coordinate times another."""
+    is_plain = (
+        variable.link == Link.POWER and len(variable.features) == 2 and not any(variable.free)
+    )
+    if is_plain and variable.parameters[-1] == -1:  # Its own coordinate would cancel it.
+        return [each for each in table.monomials(2) if variable.coordinates[0] not in each]
     own = [(k, k) for k in variable.coordinates[:1] if len(variable.coordinates) == 1]
     cubes = [tuple(sorted((*each, k))) for each in own for k in range(len(table.w))]
     return table.monomials(2) + cubes
@@ -160,7 +166,7 @@ def _changed_variables(fit: Fit) -> Iterator[Terms]:
     ranked = []
     for variable in fit.variables:
         for change, new in (*_restricted(fit, variable), *_extended(fit, variable)):
-            if change < 3 * _DOUBT + 10 and new.is_valid:
+            if change < _HOPELESS and new.is_valid:
                 ranked.append((change + new.cost - variable.cost, variable, new))
     for change, variable, new in sorted(ranked, key=lambda each: each[0])[:_MOVES_TRIED]:
         if change < _DOUBT:
@@ -231,12 +237,11 @@ def _extended(fit: Fit, variable: Variable) -> Iterator[tuple[float, Variable]]:
     parameters = np.insert(variable.parameters, count, 0.0)
     free = (*variable.free[:-1], True, variable.free[-1])
     wider = [Variable(table, link, (*variable.features, k), parameters, free) for k in added]
-    if not (features := [variable.features[k] for k in held] + added):
-        features, wider = [0], []
+    features = [variable.features[k] for k in held] + added
     changes = variable.changes(features)
     rows = table.features[features] * variable.derivative
     rows *= INNER_DEVIATION / np.sqrt(np.mean(changes**2, axis=1, keepdims=True) + 1e-30)
     if len(options) > len(held):
-        in_exponent = INNER_DEVIATION * variable.values * np.log(variable.argument)
+        in_exponent = INNER_DEVIATION * variable.values * np.log(smooth_abs(np, variable.argument))
         rows = np.insert(rows, len(held), in_exponent, axis=0)
-    yield from zip(fit.additions(fit.response(variable, rows)), options + wider, strict=False)
+    yield from zip(fit.additions(fit.response(variable, rows)), options + wider, strict=True)

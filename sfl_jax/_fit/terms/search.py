@@ -183,7 +183,7 @@ def _explored(best: Fit, screen: Screen, seen: dict[frozenset, float]) -> Fit:
     """Add one variable at a time: to the best equation, and to what is left if parts are undone."""
     linear = [Term(screen.output, each) for each in best.table.monomials(1)]
     tried = set()
-    for round in range(_ROUNDS):
+    for count in range(_ROUNDS):
         before, trials = best.score, []
         derived = [term for term in best.terms if term.derived]
         bases = [linear, best.terms, linear + derived]
@@ -196,11 +196,11 @@ def _explored(best: Fit, screen: Screen, seen: dict[frozenset, float]) -> Fit:
                 fits = (best.with_terms(each, 8) for each in extended)
                 trials += map(_pruned, sorted(fits, key=_score)[:_PRUNED])
         best = _polished(best, trials, seen)
-        for variable in best.variables if best.score < before - 1 or not round else []:
+        for variable in best.variables if best.score < before - 1 or not count else []:
             if variable in best.variables:
-                rivals = screen.lookalikes(variable, _PRUNED)
+                others = screen.lookalikes(variable, _PRUNED)
                 bare = without_factor(best.terms, variable)
-                swapped = (substituted(best.terms + bare, {variable: each}) for each in rivals)
+                swapped = (substituted(best.terms + bare, {variable: each}) for each in others)
                 best = _polished(best, [_pruned(best.with_terms(t, 8)) for t in swapped], seen)
         if best.score > before - 1:
             break

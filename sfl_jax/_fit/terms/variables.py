@@ -164,10 +164,10 @@ class Variable:
     @cached_property
     def is_valid(self) -> bool:
         q, exponent = self.argument, self.parameters[-1]
-        if len(self.features) > 2 and not all(self.free[2:-1]):
-            # A round coefficient means nothing where the coordinates are in unlike units.
-            if self.parts[~np.array(self.free[1:-1])].min() < _LEAST_PART:
-                return False
+        # A round coefficient means nothing where the coordinates are in unlike units.
+        held = ~np.array(self.free[1:-1])
+        if held[1:].any() and self.parts[held].min() < _LEAST_PART:
+            return False
         if self.link in (Link.POWER, Link.LOG):
             has_pole = self.link == Link.LOG or exponent < 0
             is_clear = q.min() > 1e-4 * q.mean() * has_pole
@@ -191,7 +191,8 @@ class Variable:
         if self.link in (Link.POWER, Link.LOG):  # A pole or a branch point just beyond the data.
             return _ODD_COST * (Feature.PLAIN in kinds or self.parameters[:-1].min() < 0)
         if Feature.LOG in kinds:
-            return 2 * _ODD_COST * max(math.log(np.abs(self.parameters[1:-1]).max() / 5), 0)
+            order = np.abs(self.parameters[1:-1]).max()  # At 1, a reciprocal says it more plainly.
+            return _ODD_COST * (2 * max(math.log(order / 5), 0) + (order == 1))
         width = math.log(self.argument.std() + 1e-30)
         if self.link != Link.SINE:
             return 0.0
