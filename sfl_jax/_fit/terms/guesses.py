@@ -85,9 +85,12 @@ def _of_one(table: Table, k: int) -> Iterator[Variable]:
 
 
 def _of_two(table: Table, pair: tuple[int, int]) -> Iterator[Variable]:
-    size, square = ([feature_index(f, k) for k in pair] for f in (Feature.ABS, Feature.SQUARE))
+    plain, size, square, *_ = ([feature_index(f, k) for k in pair] for f in Feature)
     for sign in (-1, 1):
         yield from _waves(table, pair, [sign, 1])
+        # Neighbours in a chain act on each other through their difference.
+        yield _centred(table, Link.EXP, plain, [sign * 0.7, -sign * 0.7])
+        yield _centred(table, Link.TANH, plain, [sign, 1])
     for ratio in (0.3, 1.0, 3.0):
         if table.positive[list(pair)].all():
             yield from (_power(table, size, constant, -1, ratio) for constant in (0, 0.5))
