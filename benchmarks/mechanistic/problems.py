@@ -1,5 +1,6 @@
 """The estimation problems of `mechanistic.json`, as equations and tables."""
 
+import itertools
 import json
 import re
 
@@ -11,6 +12,18 @@ import sfl_jax as sfl
 
 # A problem without finite bounds starts within this many decades of one.
 OPEN_DECADES = 2
+
+
+def bounded(rates, most=20_000):
+    """LSODA has no limit of its own, and a poor start can hold it for minutes."""
+    count = itertools.count()
+
+    def counted(*arguments):
+        if next(count) > most:
+            raise RuntimeError("The integration takes too many steps.")
+        return rates(*arguments)
+
+    return counted
 
 
 class Problem:
@@ -108,8 +121,11 @@ class Problem:
                 ts = np.unique([0, *(row[1] for row in rows)])
                 x0 = np.array(start(0, [0] * len(x), values), float)
                 options = {"jac": slopes, "rtol": rtol, "atol": rtol * 1e-4, "args": (values,)}
-                path = solve_ivp(rates, (0, ts[-1]), x0, "LSODA", ts, **options)
-                if not path.success:
+                try:
+                    path = solve_ivp(bounded(rates), (0, ts[-1]), x0, "LSODA", ts, **options)
+                except RuntimeError:
+                    path = None
+                if path is None or not path.success:
                     return np.full(len(self.rows), np.nan)
                 at = {t: outputs(t, x, values) for t, x in zip(ts, path.y.T, strict=True)}
                 for row in rows:

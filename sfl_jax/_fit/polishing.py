@@ -53,9 +53,10 @@ class Fit(NamedTuple):
         squares = (misses / self.end.at.level) ** 2
         return squares / max(squares.sum() / self.seen.sum(), 1) ** ~self.task.is_learned
 
-    def covariance(self, free: np.ndarray | None = None) -> Covariance:
+    def covariance(self, free: np.ndarray | None = None, damping: float = 0.0) -> Covariance:
         at = self.end.at._replace(path=None, misses=self.end.at.misses[:0, :0])
-        return jax.device_get(covariance_of(at, self.member.free if free is None else free))
+        free = self.member.free if free is None else free
+        return jax.device_get(covariance_of(at, free, np.asarray(damping, at.normal.dtype)))
 
     def descended(
         self, steps: int = _STEPS, tolerance: float = _TOLERANCE, **changes: object

@@ -85,7 +85,8 @@ class Shooting(NamedTuple):
         return _GAINS if self.data.us is None else _GAINS[-1:]
 
     def task(self, law: Any, space: Space, per_run: tuple[int, ...] = ()) -> Task:
-        is_learned = np.ones(self.data.xs.shape[-1], bool)
+        # A state that is measured once in each run, as a dose is, is taken to be nearly exact.
+        is_learned = self.contest.recording.followed[: self.data.xs.shape[-1]]
         integrator = Integrator(np.asarray(1), stiff=False)
         course = self.course(self.training, law)
         return Task(law, space, integrator, course, is_learned, per_run, _LENIENCY)
@@ -104,7 +105,7 @@ class Shooting(NamedTuple):
         recording, count = self.contest.recording, len(task.per_run)
         starts = recording.guess[bounds_of(recording.runs)[0]] / recording.spread
         own = np.hstack([np.zeros((len(starts), count)), starts])
-        spread = recording.spread[: recording.measured]
+        spread = recording.spread[: recording.measured] * np.where(task.is_learned, 1, 1e-3)
         member = plain_member(
             shared, own, jax.device_get(Noise(spread, relative=1e-12 + 0 * spread))
         )

@@ -18,7 +18,7 @@ _CORRELATION, _CHANCE = 0.1, 3.0
 _LEAST_SPARE, _LEAST_PER_WEIGHT = 15, 2.5
 # A model has to beat the mean and the last value by this factor, and roughly match a linear one.
 _MARGINS = np.array([0.9, 0.9, 1.1])
-_HELD_OUT_FLOOR, _HELD_OUT_OVER_NOISE = 0.1, 3.0
+_HELD_OUT_FLOOR, _HELD_OUT_OVER_NOISE = 0.1, 2.0
 
 
 class Doubt(enum.Enum):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..case import SFL, Case, timed
-from ..rollout import rmse, simulate
+from ..rollout import covered, rmse, trust
 
 # The arrow's amplitude leaves the training range after this many samples.
 ARROW_WITHIN_RANGE = 32_000
@@ -76,11 +76,12 @@ def load_records(path, input_mode):
 
 def free_run_errors(model, record, given):
     """Output errors of a simulation that has seen only the first `given` outputs."""
-    import sfl_jax as sfl
+    predicted = model.score(record.trajectories(), lead=given).predicted
+    return predicted[0, given : len(record.ts), 0] - record.ys[given:, 0]
 
-    start = sfl.smooth(model, record.trajectories(given)).xs[0, -1]
-    path = simulate(model, start, record.ts[given - 1 :], record.us[given - 1 :])
-    return path[1:, 0] - record.ys[given:, 0]
+
+def in_band(model, record, given):
+    return covered(model, record.trajectories(given), *(part[given:] for part in record[:3]))
 
 
 def score_silverbox(folder, given=50):
@@ -93,20 +94,22 @@ def score_silverbox(folder, given=50):
         "arrow_rmse_mV": 1e3 * rmse(arrow, 0),
         "early_arrow_rmse_mV": 1e3 * rmse(arrow[: ARROW_WITHIN_RANGE - given], 0),
         "seconds": seconds,
-    }
+    } | trust(model, in_band(model, records["test_multisine"], given))
 
 
 def score_cascaded_tanks(folder, given=50):
     records = load_records(folder / "cascaded_tanks.csv", "held")
     model, seconds = timed(fit_cascaded_tanks, records["train"].trajectories())
-    return {"rmse_V": rmse(free_run_errors(model, records["test"], given), 0), "seconds": seconds}
+    scores = {"rmse_V": rmse(free_run_errors(model, records["test"], given), 0), "seconds": seconds}
+    return scores | trust(model, in_band(model, records["test"], given))
 
 
 def score_emps(folder, given=20):
     records = load_records(folder / "emps.csv", "held")
     model, seconds = timed(fit_emps, records["train"].trajectories())
     errors = free_run_errors(model, records["test"], given)
-    return {"rmse_mm": 1e3 * rmse(errors, 0), "seconds": seconds}
+    scores = {"rmse_mm": 1e3 * rmse(errors, 0), "seconds": seconds}
+    return scores | trust(model, in_band(model, records["test"], given))
 
 
 def score_coupled_drives(folder, given=10):
@@ -115,17 +118,19 @@ def score_coupled_drives(folder, given=10):
     records = load_records(folder / "ced.csv", "held")
     ts, ys, us = ([record[k][:DRIVES_TRAINING] for record in records.values()] for k in range(3))
     model, seconds = timed(fit_coupled_drives, sfl.Trajectories(ts, ys, us, input_mode="held"))
-    scores = {}
+    scores, hits = {}, []
     for name, record in records.items():
         test = Record(*(values[DRIVES_TRAINING:] for values in record[:3]), "held")
         scores[f"{name}_rmse"] = rmse(free_run_errors(model, test, given), 0)
-    return scores | {"seconds": seconds}
+        hits.append(in_band(model, test, given))
+    return scores | {"seconds": seconds} | trust(model, *hits)
 
 
 def score_bouc_wen(folder, given=300):
     records = load_records(folder / "bouc_wen.csv", "smooth")
     model, seconds = timed(fit_bouc_wen, records["train"].trajectories())
-    return {"rmse_m": rmse(free_run_errors(model, records["test"], given), 0), "seconds": seconds}
+    scores = {"rmse_m": rmse(free_run_errors(model, records["test"], given), 0), "seconds": seconds}
+    return scores | trust(model, in_band(model, records["test"], given))
 
 
 def cases(folder, seed):

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.decomposition import PCA
 
+import sfl_jax as sfl
+
 from ..case import SFL, Case, timed
-from ..rollout import mse, simulate
+from ..rollout import covered, mse, simulate, trust
 
 TRAINING_SAMPLES = {"09": 50, "35": 50, "39": 100}
 SILENCED_CHANNELS = [24, 25, 31, 32]
@@ -16,8 +18,6 @@ STEP = 0.01
 
 
 def fit_mocap(ts, xs):
-    import sfl_jax as sfl
-
     return sfl.fit(sfl.Trajectories(ts, xs))
 
 
@@ -55,7 +55,9 @@ def score_sfl(folder, name):
     train, test = subject.train_components, subject.test_components
     model, seconds = timed(fit_mocap, times_of(train), train)
     paths = [simulate(model, xs[0], ts) for ts, xs in zip(times_of(test), test, strict=True)]
-    return subject.scores(np.stack(paths)) | {"seconds": seconds}
+    runs = zip(times_of(test), test, strict=True)
+    hits = [covered(model, sfl.Trajectories(ts[:1], xs[:1]), ts[1:], xs[1:]) for ts, xs in runs]
+    return subject.scores(np.stack(paths)) | {"seconds": seconds} | trust(model, *hits)
 
 
 def score_zero(folder, name):

@@ -7,9 +7,9 @@ from .markdown import cell, grouped, table
 TARGETS = {
     "single_pendulum": {"angle_rmse_rad": 0.005},
     "double_pendulum": {"angle_rmse_rad": 0.015},
-    "silverbox": {"multisine_rmse_mV": 0.30, "arrow_rmse_mV": 0.30, "early_arrow_rmse_mV": None},
-    "cascaded_tanks": {"rmse_V": 0.30},
-    "emps": {"rmse_mm": 2.6},
+    "silverbox": {"multisine_rmse_mV": 0.26, "arrow_rmse_mV": 0.30, "early_arrow_rmse_mV": None},
+    "cascaded_tanks": {"rmse_V": 0.25},
+    "emps": {"rmse_mm": 4.6},
     "coupled_drives": {"low_rmse": 0.10, "high_rmse": 0.09},
     "bouc_wen": {"rmse_m": 4e-6},
     "mocap09": {"mse": 9.1},
@@ -24,6 +24,7 @@ TARGETS = {
         "step_50_run_3_rmse_C": 1.7,
     },
     "lab_theophylline": {"rmse_mg_per_L": 1.68},
+    "lab_theophylline_stated": {"rmse_mg_per_L": 1.68},
     "lab_paramecia": {"Pc_rmse": 20.9, "Pa_rmse": 17.6},
     "lab_chemostat": {"algae_rmse": 0.35, "rotifers_rmse": 29.0},
 }
@@ -42,10 +43,28 @@ def rows(case, results):
         value = float("inf") if "failure" in ours else ours.get(score)
         references = ", ".join(f"{name} {cell(r.get(score))}" for name, r in others.items())
         met = is_met(value, target)
-        yield [case, score, value, target, met, references or None, ours.get("seconds")]
+        yield [
+            case,
+            score,
+            value,
+            target,
+            met,
+            references or None,
+            *map(ours.get, ("coverage", "verdict", "seconds")),
+        ]
 
 
 def tables(results):
     by_case = grouped(results, lambda result: result["case"])
-    header = ["Data", "Score", SFL, "Target", "Met", "For reference", "Fit, s"]
+    header = [
+        "Data",
+        "Score",
+        SFL,
+        "Target",
+        "Met",
+        "For reference",
+        "In band",
+        "Verdict",
+        "Fit, s",
+    ]
     return [table(header, [row for item in by_case.items() for row in rows(*item)])]

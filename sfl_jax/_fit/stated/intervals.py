@@ -42,6 +42,8 @@ def intervals(fit: Fit, named: int, profiles: bool = True) -> Intervals:
     """Of the first `named` parameters, in the coordinates of the search."""
     (factor, quantile), space, point = inflation(fit), fit.task.space, fit.member.shared
     covariance = fit.covariance().shared
+    if not np.all(np.diag(covariance) >= 0):  # Rounding has swamped the loosest directions.
+        covariance = fit.covariance(damping=1e-10 * np.abs(fit.end.at.normal).max()).shared
     # A plain parameter may have ended far from the size of its guess.
     units = np.where(space.is_log, 1, np.maximum(np.abs(point), 1))
     variances, directions = np.linalg.eigh(covariance / units / units[:, None])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._numerics.trees import replace
-from ..._shooting.batches import BATCH, descend_all, restarted
+from ..._shooting.batches import BATCH, descend_all, redundancy, restarted
 from ..._shooting.descent import Descent, Member, Task
 
 # Nudging the path towards the data removes most local minima, and is then taken away.
@@ -51,7 +51,7 @@ def search(
         is_stale = count > 2 * improved + _PATIENCE * (len(first.shared) + 1)
         if count > _LEAST_ROUNDS and (work > _WORK or is_stale):
             break
-        if not (ends and _is_explored(independent, ends[0], len(first.shared))):
+        if not (ends and _is_explored(task, independent, ends[0])):
             runners += [fresh(started := started + 1) for _ in range(BATCH - len(runners))]
         elif not runners:
             break
@@ -80,7 +80,8 @@ def _round(
     task: Task, runners: list[_Runner], best: Descent | None
 ) -> tuple[list[tuple[Descent, bool]], list[_Runner]]:
     """Some steps for each: those that have then finished, and those that go on."""
-    results = descend_all(task, [runner.member for runner in runners], _ROUND_STEPS, 0.003)
+    tolerance = 1e-3 * (_SAME if best is None else min(resolution(best), 1e3))
+    results = descend_all(task, [runner.member for runner in runners], _ROUND_STEPS, tolerance)
     finished, going = [], []
     for runner, result in zip(runners, results, strict=True):
         member, cost = result.member, float(result.at.cost)
@@ -107,17 +108,23 @@ def _checked(task: Task, ends: list[Descent]) -> list[Descent]:
 
 
 def resolution(end: Descent) -> float:
-    """A difference in cost that means another optimum. Stated noise may be far too small."""
+    """A difference in cost that means another optimum. Stated noise may be far off."""
     if not np.isfinite(end.at.cost):
         return _SAME
     squares = (end.at.misses / end.at.level) ** 2
-    return _SAME * max(1.0, float(np.sum(squares)) / max(np.count_nonzero(squares), 1))
+    return _SAME * max(1e-6, float(np.sum(squares)) / max(np.count_nonzero(squares), 1))
 
 
-def _is_explored(costs: list[Any], best: Descent, parameters: int) -> bool:
-    """Whether the best optimum keeps coming back: more often, the more starts that took."""
+def _is_explored(task: Task, costs: list[float], best: Descent) -> bool:
+    """Whether the best optimum keeps coming back.
+
+    It must do so more often the more starts that took, and if its misses are not noise.
+    """
     hits = int(np.sum(np.array(costs) < best.at.cost + resolution(best)))
-    return hits > 0 and bool(hits >= 3 + np.log2(len(costs) / hits) * parameters / 4)
+    if not hits:
+        return False
+    doubt = 8 if redundancy(best.at.misses, ~np.isnan(task.course.ys)) > 1 else 1
+    return bool(hits >= 3 * doubt + np.log2(len(costs) / hits) * len(best.member.shared) / 4)
 
 
 def _distinct(ends: list[Descent]) -> list[Descent]:

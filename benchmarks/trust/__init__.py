@@ -1,0 +1,1 @@
+"""Whether verdicts and forecast bands can be believed."""
