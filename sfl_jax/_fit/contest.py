@@ -15,8 +15,8 @@ from .recording import Recording
 _HISTORY, _ORIGINS, _MOST_WINDOWS = 50, 3, 32
 # Without inputs, a forecast runs for at most this many time scales.
 _HORIZON_TIMESCALES, _LEAST_HORIZON_STEPS = 40, 32
-# Held-out errors within this factor of the least count as equal.
-_TIE = 1.1
+# Held-out errors within this share of the least count as equal, up to this share of the spread.
+_TIE, _WIDEST_TIE = 0.1, 0.02
 
 
 class Entry(NamedTuple):
@@ -112,7 +112,8 @@ class Contest(NamedTuple):
 
 def winner(entries: Sequence[Entry]) -> Entry:
     """Of those that predict about equally well, the simplest."""
-    limit = _TIE * min(entry.error for entry in entries)
+    least = min(entry.error for entry in entries)
+    limit = least + min(_TIE * least, _WIDEST_TIE)
     equal = [entry for entry in entries if entry.error <= limit]
     rank = min((not entry.is_equation, entry.freedom) for entry in equal)
     alike = [e for e in equal if (not e.is_equation, e.freedom) <= (rank[0], 1.25 * rank[1])]

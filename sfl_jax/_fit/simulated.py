@@ -31,6 +31,7 @@ from .law_model import (
 from .polishing import Fit, relevant, with_enough_substeps, with_pooling
 
 UNITS, MOST_STATES, _MOST_BENT_STATES, _MOST_DELAYS = 6, 12, 8, 4
+_MOST_SQUARED = 3
 _STEPS_PER_TIMESCALE, _MOST_PARTS = 2.0, 8
 _ROUND_STEPS, _ROUNDS = 15, 8
 # Where a model is only approximate, its worst misses are what it has to learn from.
@@ -48,7 +49,7 @@ _VARIANTS = [(True, False, False, 1.0), (True, True, False, 1.0)] + [
     for has_map in maps
 ]
 # Without inputs to follow, a path drifts out of phase, so each of these gains gives a candidate.
-_GAINS = (0.3, 0.05, 0.0)
+_GAINS = (0.8, 0.1, 0.0)
 
 
 class Shooting(NamedTuple):
@@ -304,7 +305,12 @@ def network_entries(shooting: Shooting, linear: Fit, equation: bool) -> list[Ent
     start: Any = fitted_law(linear)
     if len(start.rate_unit) > _MOST_BENT_STATES:
         return []
-    task, rows = _network_task(shooting, 0 if equation else UNITS, 2, bool(start.delay.any()))
+    task, rows = _network_task(
+        shooting,
+        0 if equation else UNITS,
+        2 if equation or len(start.rate_unit) <= _MOST_SQUARED else 1,
+        bool(start.delay.any()),
+    )
     network: Any = task.law
     column, rng = np.arange(network.weights.shape[1]), np.random.default_rng(1)
     is_linear, is_unit = column < network.linear_count, column >= network.term_count

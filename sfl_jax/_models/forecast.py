@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
@@ -13,8 +12,7 @@ from .._judging.assessment import Assessment
 from .._numerics.compiling import compiled
 from .._numerics.trees import replace
 from .._shooting.descent import Member, Task, path_slopes, paths
-from .._shooting.law import values_of
-from .._shooting.tracking import Followed, follow, part
+from .._shooting.tracking import Followed, follow, part, point_of
 from .following import Following, following, law_of
 
 if TYPE_CHECKING:
@@ -154,7 +152,7 @@ def _own_slopes(task: Task, member: Member, path: Any) -> Any:
 def _drawn_outputs(field: "Field", task: Task, member: Member, keys: Any) -> Any:
     def outputs(key: Any) -> Any:
         law = law_of(field.sample(key), task.course.ys.shape[-1])
-        shared = jnp.asarray(task.space.coordinates(values_of(law)), member.own.dtype)
+        shared = point_of(task, law)
         return paths(replace(task, law=law), member._replace(shared=shared)).outputs
 
     return jax.vmap(outputs)(keys)

@@ -29,7 +29,7 @@ from .._shooting.descent import (
     stepped,
 )
 from .._shooting.law import with_values
-from .._shooting.tracking import Habits, first_members, tracked
+from .._shooting.tracking import Habits, first_members, held_space, tracked
 from .._solvers import Noise
 from .following import law_of, matched, with_law
 from .law_rollout import needs_clock
@@ -120,9 +120,9 @@ def smooth_law(
 @isolated
 def _smooth(law: Any, habits: Habits, data: Trajectories, nodes: int, std: bool) -> tuple[Any, ...]:
     law, habits = as_dtype((law, habits), data.xs.dtype)
-    task = _task(law, habits, data, nodes, False)
+    task = replace(_task(law, habits, data, nodes, False), space=held_space(habits))
     members = first_members(task, habits, data)
-    found = tracked(*constant((task, members)))
+    found = tracked(*constant((task, members)), float(jnp.finfo(data.xs.dtype).eps) ** 0.6)
     first = jax.tree.map(lambda x: x[0], members)._replace(
         own_mean=found.member.own_mean, own_precision=found.member.own_precision
     )
@@ -131,7 +131,7 @@ def _smooth(law: Any, habits: Habits, data: Trajectories, nodes: int, std: bool)
 
     def shown(states: Array) -> Array:
         def run(own: Array, ts: Array, xs: Array, us: Array) -> Array:
-            own_law = with_values(law, task.space.natural(task.local(member.shared, own)[0]))
+            own_law = task.run(course, member.gain).law_at(task.local(member.shared, own)[0])
             return jax.vmap(own_law.shown)(ts, xs, us)
 
         xs = course.at_samples(jax.vmap(run)(member.own, course.ts, states, course.us[:, :, 0]))

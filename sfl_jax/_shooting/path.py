@@ -47,7 +47,7 @@ class Run(NamedTuple):
     gain: Float[Array, ""]
 
     def path(self, v: Vector, free: Vector) -> Path:
-        law = self._law_at(v)
+        law = self.law_at(v)
 
         def advance(x: Array, node: Course) -> tuple[Array, Path]:
             ys = law.outputs(node.ts, x, node.us[0])
@@ -59,7 +59,7 @@ class Run(NamedTuple):
 
     def slopes(self, v: Vector, free: Vector, path: Path) -> Path:
         """Of the path, with a last axis for `v` and then `free`."""
-        law, states = self._law_at(v), path.states.shape[1]
+        law, states = self.law_at(v), path.states.shape[1]
         nodes, delays = self._nodes(law), self._delays(v)
         # A tap is linear in its own delay and in its value before the run.
         by_delay = jax.jacfwd(self._taps)(jnp.zeros(2, v.dtype), delays) if law.taps else None
@@ -67,9 +67,9 @@ class Run(NamedTuple):
         def local(x: Array, ys: Array, node: Course, by_delay: Any) -> tuple[Any, ...]:
             def moved(v: Array) -> tuple[AbstractLaw, Course]:
                 if by_delay is None:
-                    return self._law_at(v), node
+                    return self.law_at(v), node
                 change = jnp.einsum("smc,cm->sm", by_delay, self._delays(v) - delays)
-                return self._law_at(v), replace(node, us=node.us + _on_taps(change, node.us))
+                return self.law_at(v), replace(node, us=node.us + _on_taps(change, node.us))
 
             def outputs(both: Array) -> Array:
                 law, node = moved(both[states:])
@@ -97,8 +97,8 @@ class Run(NamedTuple):
         )[1]
         return Path(chained, jax.vmap(_product)(through, chained) + direct)
 
-    def _law_at(self, v: Vector) -> AbstractLaw:
-        return with_values(self.law, self.space.natural(v))
+    def law_at(self, v: Vector) -> AbstractLaw:
+        return with_values(self.law, self.space.natural(v)) if len(v) else self.law
 
     def _nodes(self, law: AbstractLaw) -> Course:
         us = self.course.us
@@ -108,12 +108,12 @@ class Run(NamedTuple):
         return replace(self.course, us=us, position=None)
 
     def start(self, v: Vector, free: Vector) -> Vector:
-        law, inputs = self._law_at(v), self.course.us[0, 0]
+        law, inputs = self.law_at(v), self.course.us[0, 0]
         inputs = jnp.append(inputs, law.delays(inputs)[1])
         return law.start(self.space.start_size * free, self.course.ts[0], inputs)
 
     def _delays(self, v: Vector) -> Float[Array, "2 taps"]:
-        return jnp.stack(self._law_at(v).delays(self.course.us[0, 0]))
+        return jnp.stack(self.law_at(v).delays(self.course.us[0, 0]))
 
     def _taps(self, shift: Array, delays: Array) -> Float[Array, "nodes 3 taps"]:
         return delayed_inputs(self.course, self.law.taps, *(delays + shift[:, None]))

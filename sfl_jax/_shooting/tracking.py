@@ -19,7 +19,7 @@ from .descent import Member, Task, descend_one, paths
 from .law import AbstractLaw, Space, values_of
 from .path import Integrator, Path
 
-MOST_WINDOW, _STEPS = 512, 60
+MOST_WINDOW, _STEPS = 512, 30
 _MOST_NODES_PER_SAMPLE, _MOST_NODES = 16, 1024
 
 paths_of = compiled(paths)
@@ -73,6 +73,18 @@ class Followed(NamedTuple):
         return np.asarray(self.task.course.at_samples(values))
 
 
+def held_space(habits: Habits) -> Space:
+    """Without the parameters, so that no slopes are taken in them; unless runs have their own."""
+    if habits.per_run:
+        return habits.space
+    return replace(jax.tree.map(lambda x: x[:0], habits.space), start_size=habits.space.start_size)
+
+
+def point_of(task: Task, law: AbstractLaw) -> Array:
+    values = jnp.asarray(values_of(law)[: len(task.space.size)], task.course.ys.dtype)
+    return task.space.coordinates(values)
+
+
 def task_on(law: AbstractLaw, habits: Habits, data: Trajectories) -> Task:
     samples, span = data.present.shape[1], float(np.max(data.elapsed))
     if law.start_time is not None:
@@ -84,7 +96,9 @@ def task_on(law: AbstractLaw, habits: Habits, data: Trajectories) -> Task:
     integrator = replace(habits.integrator, stiff=habits.integrator.stiff or needed > 4 * most)
     course = make_course(data, law, rounded_nodes(steps + 2 * len(law.jump_times) + 1))
     is_learned = np.zeros(data.xs.shape[-1], bool)
-    return Task(law, habits.space, integrator, jax.device_get(course), is_learned, habits.per_run)
+    return Task(
+        law, held_space(habits), integrator, jax.device_get(course), is_learned, habits.per_run
+    )
 
 
 def first_members(task: Task, habits: Habits, data: Trajectories) -> Member:
@@ -97,7 +111,7 @@ def first_members(task: Task, habits: Habits, data: Trajectories) -> Member:
     )
     sizes = jnp.concatenate([jnp.ones(count, ys.dtype), task.space.start_size])
     measured = jnp.where(source[None] >= 0, firsts[:, source] / sizes[None], jnp.nan)
-    shared = jnp.asarray(task.space.coordinates(values_of(task.law)), ys.dtype)
+    shared = jnp.asarray(point_of(task, task.law), ys.dtype)
 
     def member(mean: Array, precision: Array, guess: Array) -> Member:
         mean, precision = (jnp.broadcast_to(x, measured.shape) for x in (mean, precision))
@@ -116,7 +130,7 @@ class Tracked(NamedTuple):
     surprise: Array
 
 
-def tracked(task: Task, rivals: Member) -> Tracked:
+def tracked(task: Task, rivals: Member, tolerance: float = 1e-3) -> Tracked:
     """Each run's likeliest own values, under the prior that gives it the greatest evidence."""
 
     def descent(member: Member, first_gain: Array) -> tuple[Any, ...]:
@@ -140,7 +154,6 @@ def tracked(task: Task, rivals: Member) -> Tracked:
             unusual,
         )
 
-    tolerance = float(jnp.finfo(rivals.own.dtype).eps) ** 0.6
     # The first is nudged at first, so that a poor guess of the unmeasured states finds the data.
     costs, *found = jax.vmap(descent)(rivals, jnp.zeros_like(rivals.gain).at[0].set(0.5))
     best = costs.argmin(axis=0), jnp.arange(costs.shape[1])

@@ -51,7 +51,7 @@ def search(
         is_stale = count > 2 * improved + _PATIENCE * (len(first.shared) + 1)
         if count > _LEAST_ROUNDS and (work > _WORK or is_stale):
             break
-        if not (ends and _is_explored(task, independent, ends[0])):
+        if not (ends and _is_explored(independent, ends[0])):
             runners += [fresh(started := started + 1) for _ in range(BATCH - len(runners))]
         elif not runners:
             break
@@ -115,7 +115,7 @@ def resolution(end: Descent) -> float:
     return _SAME * max(1e-6, float(np.sum(squares)) / max(np.count_nonzero(squares), 1))
 
 
-def _is_explored(task: Task, costs: list[float], best: Descent) -> bool:
+def _is_explored(costs: list[float], best: Descent) -> bool:
     """Whether the best optimum keeps coming back.
 
     It must do so more often the more starts that took, and if its misses are not noise.
@@ -123,7 +123,7 @@ def _is_explored(task: Task, costs: list[float], best: Descent) -> bool:
     hits = int(np.sum(np.array(costs) < best.at.cost + resolution(best)))
     if not hits:
         return False
-    doubt = 8 if redundancy(best.at.misses, ~np.isnan(task.course.ys)) > 1 else 1
+    doubt = 8 if redundancy(best.at.misses, best.at.misses != 0) > 1 else 1
     return bool(hits >= 3 * doubt + np.log2(len(costs) / hits) * len(best.member.shared) / 4)
 
 
