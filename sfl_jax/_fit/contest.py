@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     error: float
     freedom: float
     is_equation: bool
-    finish: Callable[[Replay], Field] | None = None
+    finish: Callable[[], Field] | None = None
 
 
 def pieces_of(recording: Recording, first: np.ndarray, end: np.ndarray) -> Trajectories:
@@ -60,7 +60,7 @@ def held_out_samples(recording: Recording) -> np.ndarray:
 class Contest(NamedTuple):
     """Forecasts from a few origins in each stretch, given the samples before them.
 
-    The training stretches count too, since every model can predict a held-out one that is at rest.
+    Training stretches count for a third, since any model can predict a held-out one at rest.
     """
 
     recording: Recording
@@ -88,7 +88,9 @@ class Contest(NamedTuple):
         if recording.input_mode is None:
             ahead = _HORIZON_TIMESCALES * recording.timescale / recording.usual_step
             end = np.minimum(end, origins + int(max(ahead, _LEAST_HORIZON_STEPS)))
-        begin = np.maximum(begin, origins - _HISTORY) if is_followed else begin
+        # Where every state is measured, users often start from one sample, so half of these do.
+        history = np.where((least == 1) & (np.arange(len(origins)) % 2 == 1), 1, _HISTORY)
+        begin = np.maximum(begin, origins - history) if is_followed else begin
         return cls(
             recording,
             is_held_out,
@@ -106,7 +108,7 @@ class Contest(NamedTuple):
             replay._replace(lead=np.where(on, self.lead, length))
             for on in (self.is_test, ~self.is_test)
         )
-        error = max(replay.error(spread), trained.error(spread))
+        error = float(np.hypot(0.8 * replay.error(spread), 0.6 * trained.error(spread)))
         return Entry(name, replay, error, freedom, is_equation)
 
 

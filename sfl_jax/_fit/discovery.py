@@ -7,12 +7,10 @@ import numpy as np
 
 from .._engine.separated import MOST_COUPLED_STATES
 from .._kernels import Terms
-from .._laws import Symbolic
 from .._models import CANDIDATES, Field
 from .._numerics.trees import as_dtype, replace
 from .._regression.linear import check_penalty
 from .._solvers import Exact, LowRank
-from .._symbolic import Expression, as_text, parse_system
 from .choice import LEAST_SAMPLES_TO_SPLIT, Choice, best_candidate
 from .contest import Contest, Entry, winner
 from .finish import finished_model, positivity_for, state_names
@@ -22,7 +20,9 @@ from .layout import default_stencil, first_layout, tuning_size, usual_parts
 from .prior import make_prior
 from .recording import Recording, record
 from .request import Request
-from .simulated import MOST_STATES, Shooting, linear_fits, polished_entries, rivals
+from .simulated.equation import polished_entries
+from .simulated.networks import MOST_STATES, linear_fits, rivals
+from .simulated.trials import Trials
 from .verification import verified_model
 
 # Past this, coupling the states is slow, and used only for what needs it.
@@ -41,7 +41,7 @@ def learned_model(request: Request) -> Field:
     can_split = recording.samples.linked.sum() >= LEAST_SAMPLES_TO_SPLIT
     if request.hidden and request.is_open and can_split and request.states <= MOST_STATES:
         request.announce("Simulating")
-        if entries := rivals(_shooting(request, Contest.of(_some(recording))), request.equation):
+        if entries := rivals(_trials(request, Contest.of(_some(recording))), request.equation):
             errors = {entry.name: entry.error for entry in sorted(entries, key=lambda e: -e.error)}
             return _finished_rival(request, recording, winner(entries), errors)
     return _by_the_engine(request, recording, invariants)
@@ -57,9 +57,7 @@ def with_chosen_hidden(request: Request) -> Field:
     for hidden in range(1, min(_MOST_HIDDEN, MOST_STATES - request.states) + 1):
         request.announce(f"Trying {hidden} hidden")
         recording = record(request.data, request.order, hidden, request.affine)
-        found = linear_fits(
-            _shooting(request._replace(hidden=hidden), Contest.of(_some(recording)))
-        )
+        found = linear_fits(_trials(request._replace(hidden=hidden), Contest.of(_some(recording))))
         if (
             not found
             or winner([*entries, best := winner([entry for entry, _ in found])]) is not best
@@ -79,9 +77,9 @@ def _some(recording: Recording) -> Recording:
     return recording.select((firsts[:, None] + np.arange(_PIECE - 1)).ravel())
 
 
-def _shooting(request: Request, contest: Contest) -> Shooting:
+def _trials(request: Request, contest: Contest) -> Trials:
     names = functools.partial(state_names, request.data.state_names, request.order)
-    return Shooting.of(contest, request.data, request.order, names, request.tick)
+    return Trials.of(contest, request.data, request.order, names, request.tick)
 
 
 def _finished_rival(
@@ -89,7 +87,7 @@ def _finished_rival(
 ) -> Field:
     request.announce("Finishing")
     assert entry.finish is not None
-    model, errors = entry.finish(entry.replay), errors | {entry.name: entry.error}
+    model, errors = entry.finish(), errors | {entry.name: entry.error}
     figures = {
         "rollout_errors": [errors.get(name, 0.0) for name in CANDIDATES],
         "tried": [name in errors for name in CANDIDATES],
@@ -106,39 +104,6 @@ def _finished_rival(
             model, positivity=positivity_for(recording, states, fastest, np.zeros((0, states)))
         )
     return as_dtype(model, np.float32) if request.narrow else model
-
-
-def _as_law(model: Field) -> tuple[Symbolic, np.ndarray] | None:
-    """A discovered equation with a parameter for each number, and which of those multiply terms."""
-    states = tuple(f"x{k}" for k in range(len(model.state_names)))
-    inputs = tuple(f"u{k}" for k in range(len(model.input_names)))
-    system = parse_system(replace(model, state_names=states, input_names=inputs).equations())
-    values: list[tuple[float, bool]] = []
-
-    def opened(part: Expression, is_outer: bool) -> Expression:
-        if part.op == "number" and part.value:
-            values.append((part.value, is_outer))
-            return Expression("name", value=f"c{len(values)}")
-        if part.op == "**" and part.args[1].op == "number" and part.args[1].value.is_integer():
-            return Expression("**", (opened(part.args[0], False), part.args[1]))
-        outer = (
-            is_outer and (part.op in "+-" or (part.op in "*/" and k == 0))
-            for k in range(len(part.args))
-        )
-        return Expression(part.op, tuple(map(opened, part.args, outer)), part.value)
-
-    lines = [f"d{key}/dt = {as_text(opened(rate, True))}" for key, rate in system.rates.items()]
-    lines += [f"{key} = {as_text(opened(e, False))}" for key, e in system.definitions.items()]
-    if system.open_rows or not values or model.report is None:
-        return None
-    numbers, is_outer = map(np.array, zip(*values, strict=True))
-    names, outputs = (
-        tuple(f"c{k + 1}" for k in range(len(values))),
-        states[: len(model.report.measurement_noise)],
-    )
-    return Symbolic(
-        numbers, None, np.zeros(0), "\n".join(lines), names, (), inputs, outputs, False
-    ), is_outer
 
 
 def _by_the_engine(request: Request, recording: Recording, invariants: np.ndarray) -> Field:
@@ -165,13 +130,11 @@ def _by_the_engine(request: Request, recording: Recording, invariants: np.ndarra
     def simulated(contest: Contest, choice: Choice) -> list[Entry]:
         if not request.is_open or states > MOST_STATES:
             return []
-        shooting, law = _shooting(request, contest), None
+        entries = rivals(trials := _trials(request, contest), request.equation)
         if "sparse" in choice.candidates:
             tuned_on = choice.candidates["sparse"].layout.recording
-            law = _as_law(finish(choice._replace(name="sparse"), tuned_on)[0])
-        return rivals(shooting, request.equation) + (
-            polished_entries(shooting, *law) if law else []
-        )
+            entries += polished_entries(trials, finish(choice._replace(name="sparse"), tuned_on)[0])
+        return entries
 
     # On a part of the data, the nodes must stay as the whole will have them.
     most_nodes = most_nodes if is_whole and coupled else None

@@ -8,7 +8,7 @@ from .._data import Trajectories
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Terms
 from .._models import Field
-from .._numerics.device import has_float64
+from .._numerics.device import default_device, device_for, has_float64
 from .._numerics.status import raise_on_failure
 from .._numerics.trees import ArrayLike, as_dtype, as_module, is_traced, require_count
 from .._regression.linear import expect
@@ -98,13 +98,17 @@ def fit(
     mesh = None if (mesh := jax.sharding.get_mesh()).empty else mesh
     caller_has_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
     with (
+        jax.default_device(default_device() if mesh else device_for(data.xs.size)),
         jax.enable_x64(caller_has_x64 or has_float64()),
         progress_bar(progress) as bar,
         one_blas_thread(),
         jax.set_mesh(None),  # Only the passes over all the data are worth sharing out.
     ):
         known, observe, kernel, penalty, noise, filter, solver = as_dtype(
-            (as_module(known), as_module(observe), kernel, penalty, noise, filter, solver),
+            jax.tree.map(
+                _on_device,
+                (as_module(known), as_module(observe), kernel, penalty, noise, filter, solver),
+            ),
             jax.dtypes.canonicalize_dtype(float),
         )
         request = Request(

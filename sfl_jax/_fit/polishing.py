@@ -55,8 +55,8 @@ class Fit(NamedTuple):
 
     def covariance(self, free: np.ndarray | None = None, damping: float = 0.0) -> Covariance:
         at = self.end.at._replace(path=None, misses=self.end.at.misses[:0, :0])
-        free = self.member.free if free is None else free
-        return jax.device_get(covariance_of(at, free, np.asarray(damping, at.normal.dtype)))
+        varied = self.member.free if free is None else free
+        return jax.device_get(covariance_of(at, varied, np.asarray(damping, at.normal.dtype)))
 
     def descended(
         self, steps: int = _STEPS, tolerance: float = _TOLERANCE, **changes: object

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 
 from .._data import Trajectories
+from .._numerics.trees import Stored
 from .baselines import Baselines
 from .replay import Replay
 
@@ -68,12 +69,12 @@ class Assessment(eqx.Module):
         misfit: What forecasts miss beyond the noise, at each of the `leads`.
     """
 
-    doubts: Bool[Array, " doubts"]
-    error: Float[Array, " k"]
-    noise: Float[Array, " k"]
-    compared: Float[Array, " 4"]
-    leads: Float[Array, " leads"]
-    misfit: Float[Array, "leads k"]
+    doubts: Bool[Stored, " doubts"]
+    error: Float[Stored, " k"]
+    noise: Float[Stored, " k"]
+    compared: Float[Stored, " 4"]
+    leads: Float[Stored, " leads"]
+    misfit: Float[Stored, "leads k"]
     baselines: Baselines
 
     @property

@@ -2,9 +2,10 @@
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from .._data import Trajectories
+from .._numerics.trees import Stored
 
 NAMES = ("mean", "last value", "linear")
 _LAGS = 3
@@ -19,10 +20,10 @@ class Baselines(eqx.Module):
     step: Between the rows of the autoregression.
     """
 
-    centre: Float[Array, " columns"]
-    spread: Float[Array, " columns"]
-    weights: Float[Array, "k regressors"]
-    step: Float[Array, ""]
+    centre: Float[Stored, " columns"]
+    spread: Float[Stored, " columns"]
+    weights: Float[Stored, "k regressors"]
+    step: Float[Stored, ""]
 
     @classmethod
     def of(cls, data: Trajectories) -> "Baselines":
@@ -42,7 +43,7 @@ class Baselines(eqx.Module):
         lags = int(np.clip(len(targets) // (_ROWS_PER_WEIGHT * len(centre)), 1, _LAGS))
         used = regressors[some, : width - (_LAGS - lags) * len(centre)]
         normal = used.T @ used + (1e-8 * len(used) + 1e-8) * np.eye(used.shape[1])
-        blank.weights[:, : used.shape[1]] = np.linalg.solve(normal, used.T @ targets[some]).T  # pyright: ignore[reportIndexIssue]
+        blank.weights[:, : used.shape[1]] = np.linalg.solve(normal, used.T @ targets[some]).T
         return blank
 
     def _resampled(self, data: Trajectories, run: int, anchor: int = 0) -> tuple[np.ndarray, ...]:
@@ -75,7 +76,7 @@ class Baselines(eqx.Module):
         starts = [
             np.searchsorted(g, ts[max(n - 1, 0)]) for (g, _, ts), n in zip(parts, lead, strict=True)
         ]
-        longest = max(len(z) - start for (_, z, _), start in zip(parts, starts, strict=True))
+        longest = max(len(z) - int(start) for (_, z, _), start in zip(parts, starts, strict=True))
         rows = np.arange(1 - _LAGS, longest)
         z = np.stack(
             [

@@ -6,10 +6,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from .._kernels.polynomial import monomial_factors, monomials
-from .._numerics.trees import fixed, replace
+from .._numerics.trees import Stored, fixed, replace
 from .._shooting.law import AbstractLaw, Scalar, Vector
 from .._symbolic import Expression, number
 
@@ -30,17 +30,17 @@ class Network(AbstractLaw):
             the place of `z`, which becomes one more hidden state.
     """
 
-    weights: Float[Array, "n features"]
-    inner: Float[Array, "units _"]
-    output_map: Float[Array, "k _ 3"]
-    offset: Float[Array, " k"]
-    delay: Float[Array, " taps"]
-    before: Float[Array, " taps"]
-    shift: Float[Array, "n n"] = fixed()
-    centre: Float[Array, " variables"] = fixed()
-    spread: Float[Array, " variables"] = fixed()
-    rate_unit: Float[Array, " n"] = fixed()
-    delay_unit: Float[Array, ""] = fixed()
+    weights: Float[Stored, "n features"]
+    inner: Float[Stored, "units _"]
+    output_map: Float[Stored, "k _ 3"]
+    offset: Float[Stored, " k"]
+    delay: Float[Stored, " taps"]
+    before: Float[Stored, " taps"]
+    shift: Float[Stored, "n n"] = fixed()
+    centre: Float[Stored, " variables"] = fixed()
+    spread: Float[Stored, " variables"] = fixed()
+    rate_unit: Float[Stored, " n"] = fixed()
+    delay_unit: Float[Stored, ""] = fixed()
     degree: int = eqx.field(static=True)
     affine: bool = eqx.field(static=True)
     has_readout: bool = eqx.field(static=True, default=False)
@@ -163,7 +163,7 @@ class Network(AbstractLaw):
                     higher = [((*key, k), c / spread[k]) for key, c in parts]
                     parts = higher + [(key, -c * centre[k] / spread[k]) for key, c in parts]
                 for key, coefficient in parts:
-                    sums[key] = sums.get(key, 0.0) + coefficient
+                    sums[key] = sums.get(key, 0.0) + float(coefficient)
             ordered = sorted(sums.items(), key=lambda item: (len(item[0]), item[0]))
             rows.append({_monomial(key, variables): float(c) for key, c in ordered if c})
         return rows

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.trees import fixed
+from .._numerics.trees import Stored, fixed
 from .._shooting.law import AbstractLaw, Scalar, Vector
 from .._symbolic import Expression, System, evaluate, name, number, parse_system
 from .network import Network
@@ -20,9 +20,9 @@ class Symbolic(AbstractLaw):
     is_stated: If it was discovered instead, its names are stand-ins and columns go by position.
     """
 
-    values: Float[Array, " p"]
+    values: Float[Stored, " p"]
     correction: Network | None
-    constants: Float[Array, " constants"] = fixed()
+    constants: Float[Stored, " constants"] = fixed()
     text: str = eqx.field(static=True)
     parameter_names: tuple[str, ...] = eqx.field(static=True)
     constant_names: tuple[str, ...] = eqx.field(static=True)

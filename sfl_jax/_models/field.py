@@ -37,8 +37,8 @@ from .._symbolic import Equations
 from .constraints import Baseline, Positivity
 from .equations import equations
 from .export import field_source
-from .following import law_variance, outputs_of, sampled_law, start_of, with_run
 from .forecast import Forecast, forecast
+from .law_calls import law_variance, outputs_of, sampled_law, start_of, with_run
 from .law_rollout import law_rates, needs_clock, rates_at, simulate_with_clock
 from .parameters import Estimate, Parameters, parameters_of
 from .report import Report

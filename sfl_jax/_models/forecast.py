@@ -57,7 +57,7 @@ def forecast(field: "Field", history: Trajectories, ts: Any, us: Any, level: flo
     if not np.isfinite(mean).all():
         lost = np.broadcast_to(np.asarray(ts), mean.shape[:2])[~np.isfinite(mean).all(axis=2)]
         raise RuntimeError(f"The forecast diverges by the time {lost.min()}. End it before then.")
-    elapsed = followed.data.elapsed
+    elapsed = np.asarray(followed.data.elapsed)
     ahead = elapsed[future] - elapsed[future[0], followed.lead[:, None] - 1]
     assessment = field.report and field.report.assessment
     if assessment is not None and len(assessment.error) == mean.shape[-1]:
@@ -66,8 +66,8 @@ def forecast(field: "Field", history: Trajectories, ts: Any, us: Any, level: flo
     # A history that the model follows worse than it followed its training data widens the band.
     std = np.sqrt(variance * np.maximum(followed.surprise / _CHANCE, 1)[:, None])
     low, high = (mean + sign * ndtri((1 + level) / 2) * std for sign in (-1, 1))
-    arrays = [z[0] if len(data) == 1 else z for z in (mean, low, high, std)]
-    return Forecast(ts, *arrays, level, given.data.state_names)
+    mean, low, high, std = (z[0] if len(data) == 1 else z for z in (mean, low, high, std))
+    return Forecast(ts, mean, low, high, std, level, given.data.state_names)
 
 
 def _extended(history: Trajectories, ts: np.ndarray, us: Any) -> tuple[Any, np.ndarray, int]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._kernels import Points
-from .._numerics.trees import as_module, floating, is_traced, replace
+from .._numerics.trees import as_module, floating, is_traced
 from .._shooting.law import AbstractLaw
 from .rollout import Rollout
 from .signals import input_signal
@@ -67,6 +67,7 @@ def simulate_with_clock(
     if signal.constant is not None:
         samples = jnp.broadcast_to(signal.constant, (len(ts), inputs))
     jumps = [xp.clip(xp.asarray(time, ts.dtype), ts[0], ts[-1]) for time in law.jump_times]
+    delays = before = ts[:0]
     if samples is not None:
         delays, before = (xp.asarray(z) for z in law.delays(samples[0]))
         if field.input_mode != "smooth":  # The solver must stop wherever a held input switches.
@@ -114,7 +115,7 @@ def simulate_with_clock(
         begin = end
     assert xs is not None
     rows = xp.minimum(xp.searchsorted(grid, ts), len(grid) - 1)
-    return replace(piece, ts=given, xs=xs[..., rows, :-1], status=status, reached=reached)
+    return Rollout(given, xs[..., rows, :-1], jnp.asarray(status), jnp.asarray(reached))
 
 
 def _jumped(law: AbstractLaw, number: Array, states: Array, signal: Any) -> Array:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
-from .._numerics.trees import as_dtype
+from .._numerics.trees import Stored, as_dtype
 from .._shooting.law import values_of
 from .._shooting.tracking import Habits
 from .following import law_of
@@ -31,12 +31,12 @@ class Estimate(eqx.Module):
     """
 
     habits: Habits
-    root: Float[Array, "p p"]
-    bounds: Float[Array, "2 named"]
-    is_profiled: Bool[Array, " named"]
-    groups: Int[Array, " named"]
-    shifts: Float[Array, "runs per_run"]
-    run_spread: Float[Array, " per_run"]
+    root: Float[Stored, "p p"]
+    bounds: Float[Stored, "2 named"]
+    is_profiled: Bool[Stored, " named"]
+    groups: Int[Stored, " named"]
+    shifts: Float[Stored, "runs per_run"]
+    run_spread: Float[Stored, " per_run"]
     names: tuple[str, ...] = eqx.field(static=True)
 
 

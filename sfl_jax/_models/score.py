@@ -60,7 +60,7 @@ def score(field: "Field", data: Trajectories, lead: int | None) -> Score:
             )
             leads = np.minimum(lead, counts)
         data = part(data, runs, 0 * runs, np.maximum(counts, 1))
-        replay = Replay(data, data.xs, leads)
+        replay = Replay(data, np.asarray(data.xs), leads)
         if not replay.is_scored.any():
             raise ValueError(
                 f"No run has a measurement after its first {leads.max()}. Lower `lead`."
@@ -80,7 +80,7 @@ def score(field: "Field", data: Trajectories, lead: int | None) -> Score:
                 np.sum(squares, axis, where=replay.is_scored) / replay.is_scored.sum(axis)
             )
 
-    rivals = dict(zip(NAMES, map(rmse, baselines.predict(data, leads)), strict=True))
+    rivals = {str(k): rmse(z) for k, z in zip(NAMES, baselines.predict(data, leads), strict=True)}
     best = np.min(list(rivals.values()), axis=0)
     predicted = np.where(np.asarray(data.present)[..., None], predicted, np.nan)
     return Score(rmse(predicted), best, rivals, rmse(predicted, (1,)), data, predicted, leads)

@@ -8,6 +8,7 @@ import psutil
 
 # Where Linux states a container's limit, in the second and the first version of control groups.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_FEW_NUMBERS = 20_000
 
 
 def default_device() -> Any:
@@ -30,3 +31,15 @@ def device_bytes() -> int:
         return limit
     stated = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
     return min([psutil.virtual_memory().total, *(int(text) for text in stated if text.isdigit())])
+
+
+def device_for(numbers: int) -> Any:
+    """Where to run many small steps on this much data, unless the user has chosen a device.
+
+    On little data an accelerator spends its time launching kernels, so the CPU takes over.
+    """
+    is_chosen = jax.config.values["jax_default_device"] is not None
+    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    if is_chosen or not has_cpu or numbers > _FEW_NUMBERS:
+        return default_device()
+    return jax.local_devices(backend="cpu")[0]

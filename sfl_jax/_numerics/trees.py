@@ -22,6 +22,13 @@ P = ParamSpec("P")
 ArrayLike = jaxtyping.ArrayLike | Sequence[Any]
 
 
+# An array that the host keeps in NumPy, and that a compiled program sees as JAX's.
+if TYPE_CHECKING:
+    Stored = Any
+else:
+    Stored = Array
+
+
 def aligned(*arrays: Any) -> list[Any]:
     """With leading axes added up to a common rank, so that they broadcast under strict settings."""
     rank = max(map(np.ndim, arrays))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from .._data import Trajectories
 from .._numerics.compiling import cold_program
 from .._numerics.lagrange import interpolate
-from .._numerics.trees import is_traced
+from .._numerics.trees import Stored, is_traced
 from .law import AbstractLaw
 
 SHARES = (0.0, 0.5, 1.0)
@@ -27,15 +27,15 @@ class Course(eqx.Module):
         position: The node of each sample of the data.
     """
 
-    ts: Float[Array, "*runs nodes"]
-    steps: Float[Array, "*runs nodes"]
-    us: Float[Array, "*runs nodes 3 m"]
-    ys: Float[Array, "*runs nodes k"]
-    jumps: Int[Array, "*runs nodes"]
-    position: Int[Array, "*runs time"] | None
+    ts: Float[Stored, "*runs nodes"]
+    steps: Float[Stored, "*runs nodes"]
+    us: Float[Stored, "*runs nodes 3 m"]
+    ys: Float[Stored, "*runs nodes k"]
+    jumps: Int[Stored, "*runs nodes"]
+    position: Int[Stored, "*runs time"] | None
     held: bool = eqx.field(static=True)
 
-    def at_samples(self, values: Array) -> Array:
+    def at_samples(self, values: Stored) -> Stored:
         """From `(runs, nodes, ...)` to `(runs, time, ...)`."""
         assert self.position is not None
         values = jnp.asarray(values) if is_traced((self, values)) else np.asarray(values)
@@ -55,7 +55,7 @@ def make_course(data: Trajectories, law: AbstractLaw, least_nodes: int = 0) -> C
 
 
 @cold_program
-def _courses(runs: tuple[Array | None, ...], nodes: int, held: bool) -> Course:
+def _courses(runs: tuple[Stored | None, ...], nodes: int, held: bool) -> Course:
     return jax.vmap(lambda run: _course(*run, nodes=nodes, held=held))(runs)
 
 

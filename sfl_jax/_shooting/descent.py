@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from .._numerics import heavy_tails
 from .._numerics.compiling import compiled
 from .._numerics.linalg import unpivoted_inverse
+from .._numerics.trees import Stored
 from .._solvers import Noise
 from .course import Course
 from .law import AbstractLaw, Space
@@ -39,7 +40,7 @@ class Task(eqx.Module):
     space: Space
     integrator: Integrator
     course: Course
-    is_learned: Bool[Array, " k"]
+    is_learned: Bool[Stored, " k"]
     per_run: tuple[int, ...] = eqx.field(static=True, default=())
     leniency: float = eqx.field(static=True, default=1.0)
 
@@ -64,15 +65,15 @@ class Member(NamedTuple):
         caution: For the host: the power of the misses' redundancy that strengthens the prior.
     """
 
-    shared: Float[Array, "*batch p"]
-    own: Float[Array, "*batch runs q"]
-    gain: Float[Array, "*batch"]
-    free: Bool[Array, "*batch p"]
-    precision: Float[Array, "*batch p"]
-    own_mean: Float[Array, "*batch runs q"]
-    own_precision: Float[Array, "..."]
+    shared: Float[Stored, "*batch p"]
+    own: Float[Stored, "*batch runs q"]
+    gain: Float[Stored, "*batch"]
+    free: Bool[Stored, "*batch p"]
+    precision: Float[Stored, "*batch p"]
+    own_mean: Float[Stored, "*batch runs q"]
+    own_precision: Float[Stored, "..."]
     noise: Noise
-    damping: Float[Array, "*batch"]
+    damping: Float[Stored, "*batch"]
     caution: Any = 1.0
 
 
@@ -88,13 +89,13 @@ class Linearisation(NamedTuple):
     cost: Any
     misfit: Any
     path: Path
-    misses: Float[Array, "*batch runs nodes k"]
-    level: Float[Array, "*batch k"]
-    normal: Float[Array, "*batch p p"]
-    cross: Float[Array, "*batch runs q p"]
-    own_normal: Float[Array, "*batch runs q q"]
-    gradient: Float[Array, "*batch p"]
-    own_gradient: Float[Array, "*batch runs q"]
+    misses: Float[Stored, "*batch runs nodes k"]
+    level: Float[Stored, "*batch k"]
+    normal: Float[Stored, "*batch p p"]
+    cross: Float[Stored, "*batch runs q p"]
+    own_normal: Float[Stored, "*batch runs q q"]
+    gradient: Float[Stored, "*batch p"]
+    own_gradient: Float[Stored, "*batch runs q"]
 
 
 def paths(task: Task, member: Member) -> Path:
@@ -210,9 +211,9 @@ class Covariance(NamedTuple):
         own: Of each run's own values, given the shared ones.
     """
 
-    shared: Float[Array, "p p"]
-    own: Float[Array, "runs q q"]
-    response: Float[Array, "runs q p"]
+    shared: Float[Stored, "p p"]
+    own: Float[Stored, "runs q q"]
+    response: Float[Stored, "runs q p"]
 
 
 def covariance(at: Linearisation, free: Array, damping: Any = 0.0) -> Covariance:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._numerics.trees import is_traced, trainable
+from .._numerics.trees import Stored, is_traced, trainable
 
 T = TypeVar("T")
-Scalar, Vector = Float[Array, ""], Float[Array, " _"]
+Scalar = Float[Stored, ""]
+Vector = Float[Stored, " _"]
 
 
 class AbstractLaw(eqx.Module):
@@ -101,14 +102,14 @@ class Space(eqx.Module):
         start_size: The unit of each free entry of a run's start.
     """
 
-    size: Float[Array, " p"]
-    is_log: Bool[Array, " p"]
-    guess: Float[Array, " p"]
-    low: Float[Array, " p"]
-    high: Float[Array, " p"]
-    prior_mean: Float[Array, " p"]
-    prior_weight: Float[Array, " p"]
-    start_size: Float[Array, " starts"]
+    size: Float[Stored, " p"]
+    is_log: Bool[Stored, " p"]
+    guess: Float[Stored, " p"]
+    low: Float[Stored, " p"]
+    high: Float[Stored, " p"]
+    prior_mean: Float[Stored, " p"]
+    prior_weight: Float[Stored, " p"]
+    start_size: Float[Stored, " starts"]
 
     @classmethod
     def linear(cls, values: np.ndarray, size: Any, start_size: np.ndarray) -> "Space":

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._numerics.one_step import rosenbrock_step, runge_kutta_step
-from .._numerics.trees import replace
+from .._numerics.trees import Stored, replace
 from .course import Course, delayed_inputs
 from .law import AbstractLaw, Space, Vector, with_values
 
@@ -31,8 +31,8 @@ class Integrator(eqx.Module):
 class Path(NamedTuple):
     """At each node, before its measurement has any effect."""
 
-    states: Float[Array, "*runs nodes n"]
-    outputs: Float[Array, "*runs nodes k"]
+    states: Float[Stored, "*runs nodes n"]
+    outputs: Float[Stored, "*runs nodes k"]
 
 
 class Run(NamedTuple):

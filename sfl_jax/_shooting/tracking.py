@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._data import Trajectories
 from .._numerics.compiling import compiled
 from .._numerics.linalg import log_determinants
-from .._numerics.trees import replace
+from .._numerics.trees import Stored, replace
 from .._solvers import Noise
 from .batches import plain_member
 from .course import make_course, rounded_nodes
@@ -39,16 +39,16 @@ class Habits(eqx.Module):
     """
 
     space: Space
-    own_mean: Float[Array, "rivals q"]
-    own_precision: Float[Array, "rivals q"]
-    own_guess: Float[Array, "rivals q"]
+    own_mean: Float[Stored, "rivals q"]
+    own_precision: Float[Stored, "rivals q"]
+    own_guess: Float[Stored, "rivals q"]
     noise: Noise
-    gain: Float[Array, ""]
-    density: Float[Array, ""]
-    window: Int[Array, ""]
+    gain: Float[Stored, ""]
+    density: Float[Stored, ""]
+    window: Int[Stored, ""]
     integrator: Integrator
-    precision: Float[Array, " p"]
-    is_learned: Bool[Array, " k"]
+    precision: Float[Stored, " p"]
+    is_learned: Bool[Stored, " k"]
     per_run: tuple[int, ...] = eqx.field(static=True, default=())
 
 

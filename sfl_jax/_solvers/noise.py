@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._numerics.hyperparameters import AbstractTunable
-from .._numerics.trees import ArrayLike, floating, is_traced
+from .._numerics.trees import ArrayLike, Stored, floating, is_traced
 
 Level = Float[Array, "*n"]
 
@@ -102,7 +102,7 @@ class Noise(AbstractTunable):
                         f"{name if measured else 'states'}. Give one level for all, or one each."
                     )
 
-    def sample_variance(self, xs: Float[Array, "samples n"]) -> Float[Array, "samples #n"]:
+    def sample_variance(self, xs: Float[Stored, "samples n"]) -> Float[Array, "samples #n"]:
         """With one column if all states share it."""
         variance = (
             jnp.full_like(xs[:, :1], jnp.finfo(xs.dtype).tiny ** 0.5) + _row(self.measurement) ** 2

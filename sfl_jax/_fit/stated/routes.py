@@ -79,9 +79,11 @@ def _with_intervals(request: Request, model: Field, near: Fit, names: tuple[str,
         10, 1e-2, free=member.free & False
     )
     fit = Fit(fit.task, fit.end._replace(member=fit.member._replace(free=member.free)))
-    root, *rest = intervals(fit, len(names), profiles=False)
+    root, bounds, is_profiled, groups = intervals(fit, len(names), profiles=False)
     values, directions = np.linalg.eigh(root[: len(names)] @ root[: len(names)].T)
-    estimate = estimate_of(fit, Uncertainty(directions * np.sqrt(values.clip(0)), *rest, names))
+    estimate = estimate_of(
+        fit, Uncertainty(directions * np.sqrt(values.clip(0)), bounds, is_profiled, groups, names)
+    )
     estimate = replace(
         estimate, habits=replace(estimate.habits, space=task.space, precision=0 * shared)
     )

@@ -1,0 +1,193 @@
+"""Fitting a candidate on the training part, entering it in the contest, and finishing it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..._data import Trajectories
+from ..._laws import Network
+from ..._models import Field
+from ..._numerics.trees import replace
+from ..._shooting.batches import descend_all, plain_member, restarted
+from ..._shooting.course import make_course, rounded_nodes
+from ..._shooting.descent import Member, Task
+from ..._shooting.law import Space, values_of, with_values
+from ..._shooting.path import Integrator
+from ..._solvers import Noise
+from ..contest import Contest, Entry, bounds_of, pieces_of
+from ..law_model import (
+    Uncertainty,
+    assessed,
+    fitted_law,
+    habits_of,
+    has_offsets,
+    law_field,
+    may_have_offsets,
+)
+from ..polishing import Fit, relevant, with_enough_substeps, with_pooling
+
+_STEPS_PER_TIMESCALE, _MOST_PARTS = 2.0, 8
+ROUND_STEPS, ROUNDS = 15, 8
+# Where a model is only approximate, its worst misses are what it has to learn from.
+_LENIENCY = 9.0
+# A held-out error within this factor may be bad luck.
+_NEARLY = 1.5
+# The precision of the prior on linear weights and on starts, and that which switches a part off.
+LOOSE, OFF = 0.05, 1e10
+# Hidden states can be mixed at will, and a draw far along such a mixing is another model.
+_WIDEST_DRAW = 0.1
+# Without inputs to follow, a path drifts out of phase, so each of these gains gives a candidate.
+GAINS = (0.8, 0.1, 0.0)
+
+
+class Trials(NamedTuple):
+    """What the candidates share.
+
+    Attributes:
+        data: The contest's recording as runs, and `training` the same without what is held out.
+        has_whole_runs: Whether those are the user's own runs, which may each have an offset.
+    """
+
+    contest: Contest
+    data: Trajectories
+    training: Trajectories
+    order: int
+    has_whole_runs: bool
+    state_names: Callable[[int], tuple[str, ...]]
+    tick: Callable[[], Any]
+
+    @classmethod
+    def of(
+        cls, contest: Contest, whole: Trajectories, order: int, names: Any, tick: Any
+    ) -> "Trials":
+        recording = contest.recording
+        bounds = bounds_of(recording.runs)
+        xs = np.where(contest.is_held_out[:, None], np.nan, recording.samples.xs)
+        rest = recording._replace(samples=replace(recording.samples, xs=xs))
+        columns = {"state_names": whole.state_names, "input_names": whole.input_names}
+        data, training = (replace(pieces_of(r, *bounds), **columns) for r in (recording, rest))
+        is_whole = len(data) == len(whole) and data.present.sum() == np.sum(whole.present)
+        return cls(contest, data, training, order, is_whole, names, tick)
+
+    @property
+    def gains(self) -> tuple[float, ...]:
+        return GAINS if self.data.us is None else GAINS[-1:]
+
+    def task(self, law: Any, space: Space, per_run: tuple[int, ...] = ()) -> Task:
+        # A state that is measured once in each run, as a dose is, is taken to be nearly exact.
+        is_learned = self.contest.recording.followed[: self.data.xs.shape[-1]]
+        integrator = Integrator(np.asarray(1), stiff=False)
+        course = self.course(self.training, law)
+        return Task(law, space, integrator, course, is_learned, per_run, _LENIENCY)
+
+    def course(self, data: Trajectories, law: Any) -> Any:
+        recording = self.contest.recording
+        mean_step = data.elapsed.max(axis=1).sum() / data.present.sum()
+        parts = np.clip(
+            np.ceil(_STEPS_PER_TIMESCALE * mean_step / recording.timescale - 0.2), 1, _MOST_PARTS
+        )
+        return jax.device_get(
+            make_course(data, law, rounded_nodes(int(parts) * data.present.shape[1] + 1))
+        )
+
+    def member(self, task: Task, shared: np.ndarray) -> Member:
+        recording, count = self.contest.recording, len(task.per_run)
+        starts = recording.guess[bounds_of(recording.runs)[0]] / recording.spread
+        own = np.hstack([np.zeros((len(starts), count)), starts])
+        spread = recording.spread[: recording.measured] * np.where(task.is_learned, 1, 1e-3)
+        member = plain_member(
+            shared, own, jax.device_get(Noise(spread, relative=1e-12 + 0 * spread))
+        )
+        return member._replace(own_precision=np.where(np.arange(own.shape[1]) < count, OFF, LOOSE))
+
+    def descended(
+        self, task: Task, members: Sequence[Member], steps: int = ROUND_STEPS
+    ) -> list[Fit]:
+        """Those that stay finite, in order."""
+        self.tick()
+        ends = descend_all(task, members, steps, 1e-2)
+        return [Fit(task, end) for end in ends if np.isfinite(end.at.cost)]
+
+    def _entry(self, name: str, fit: Fit) -> Entry:
+        law = fitted_law(fit)
+        is_equation = not (isinstance(law, Network) and law.is_bent)
+        if isinstance(law, Network):  # The forecasts begin in the middle of a run.
+            law = replace(law, before=np.ones_like(law.before))
+        return self.contest.entry(name, law, habits_of(fit), fit.freedom, is_equation)
+
+    def entries(self, name: str, fits: list[Fit], groups: np.ndarray) -> list[Entry]:
+        """Whichever wins, those of its kind that did nearly as well are finished beside it."""
+        entries = [self._entry(name, fit) for fit in fits]
+
+        def peers(entry: Entry) -> list[Fit]:
+            pairs = sorted(zip(fits, entries, strict=True), key=lambda pair: pair[1] is not entry)
+            return [
+                fit
+                for fit, other in pairs
+                if other is entry
+                or (
+                    not (entry.is_equation or other.is_equation)
+                    and other.error < _NEARLY * entry.error
+                )
+            ]
+
+        return [
+            e._replace(finish=functools.partial(self._finished, e, peers(e), groups))
+            for e in entries
+        ]
+
+    def _finished(self, entry: Entry, fits: list[Fit], groups: np.ndarray) -> Field:
+        """On all the data. The held-out runs' starts are found first, with the model as it is."""
+        name, held_out = entry.name, entry.replay
+        task = replace(fits[0].task, course=self.course(self.data, fits[0].task.law))
+        gain, members = float(fits[0].member.gain), [fit.member for fit in fits]
+        held = [restarted(m, free=m.free & False, gain=max(gain, GAINS[0])) for m in members]
+        ends = descend_all(task, held, 10)
+        members = [restarted(m, own=e.member.own) for m, e in zip(members, ends, strict=True)]
+        unchanged = Fit(task, ends[0]).descended(10, gain=gain, free=members[0].free & False)
+        unchanged = Fit(
+            task, unchanged.end._replace(member=unchanged.member._replace(free=members[0].free))
+        )
+        # A short while of nudging brings a path back that drifts off over the added samples.
+        for trial_gain in (max(gain, GAINS[1] * (self.data.us is None)), *[gain] * ROUNDS):
+            fits = self.descended(task, [m._replace(gain=trial_gain) for m in members]) or fits
+            members = [relevant(fit, groups) for fit in fits]
+            if all(fit.end.gained < 0.01 * fit.redundancy for fit in fits) and trial_gain == gain:
+                break
+        # Having seen all the data, a model that forecasts it worse has been broken.
+        fits = [
+            f for f in fits if f.task is task and self._entry(name, f).error < 1.1 * entry.error
+        ] or [unchanged]
+        redundancy = min(fit.redundancy for fit in fits)
+        fit = min(fits, key=lambda fit: _penalised_misfit(fit, redundancy))
+        fit = with_enough_substeps(with_pooling(fit) if has_offsets(fit) else fit, ROUND_STEPS)[0]
+        free = fit.member.free
+        law, varied = fitted_law(fit), free
+        if isinstance(law, Network):
+            # Given what is inside the units the model is linear, so that its draws are sound.
+            varied = free & (marks(law, weights=1, delay=1) > 0)
+            has_readout = may_have_offsets(fit) or bool(law.output_map[..., 0].any())
+            law = replace(law, has_readout=has_readout)
+        variances, directions = np.linalg.eigh(fit.redundancy * fit.covariance(varied).shared)
+        uncertainty = Uncertainty(
+            directions * np.sqrt(variances.clip(0, _WIDEST_DRAW**2)) * varied[:, None]
+        )
+        extra = self.data.xs.shape[-1] * (isinstance(law, Network) and law.has_readout)
+        names = self.state_names(len(self.contest.recording.spread) + extra)
+        return law_field(
+            fit, law, self.data, names, uncertainty, assessed(fit, self.data, held_out), name
+        )
+
+
+def _penalised_misfit(fit: Fit, redundancy: float) -> float:
+    """Akaike's criterion, where this many measurements count as one."""
+    return float(fit.end.at.misfit + fit.freedom * redundancy)
+
+
+def marks(network: Network, **values: Any) -> np.ndarray:
+    """A number for each parameter: as given for these arrays, and otherwise zero."""
+    blank = with_values(network, 0 * values_of(network))
+    return values_of(replace(blank, **{key: getattr(blank, key) + x for key, x in values.items()}))
