@@ -7,7 +7,9 @@ import numpy as np
 
 from .._data import Trajectories
 from .._judging.replay import Replay
+from .._laws import Network
 from .._models import Field
+from .._numerics.trees import replace
 from .._shooting.law import AbstractLaw
 from .._shooting.tracking import Habits, part, predict
 from .recording import Recording
@@ -68,6 +70,7 @@ class Contest(NamedTuple):
     windows: Trajectories
     lead: np.ndarray
     is_test: np.ndarray
+    starts_run: np.ndarray
 
     @classmethod
     def of(cls, recording: Recording) -> "Contest":
@@ -76,8 +79,11 @@ class Contest(NamedTuple):
         begin = np.searchsorted(runs, runs[first])
         # A state that is known only at the start of a run needs all of the run since then.
         is_followed = recording.followed[: recording.measured].all()
+        is_driven = recording.input_mode is not None
         least = -(-len(recording.spread) // recording.measured)
-        first = np.maximum(first, begin + np.clip((end - begin) // 20, least, _HISTORY))
+        first = np.maximum(
+            first, begin + np.clip((end - begin) // (5 if is_driven else 20), least, _HISTORY)
+        )
         shares = np.arange(_ORIGINS if is_followed else 1)[:, None] / (2 * _ORIGINS)
         origins = first + (shares * (end - first)).astype(int)
         rows = np.stack(np.broadcast_arrays(origins, begin, end)).reshape(3, -1)
@@ -85,24 +91,29 @@ class Contest(NamedTuple):
         origins, begin, end = rows[
             :, np.unique(np.linspace(0, rows.shape[1] - 1, _MOST_WINDOWS).astype(int))
         ]
-        if recording.input_mode is None:
+        if not is_driven:
             ahead = _HORIZON_TIMESCALES * recording.timescale / recording.usual_step
             end = np.minimum(end, origins + int(max(ahead, _LEAST_HORIZON_STEPS)))
-        # Where every state is measured, users often start from one sample, so half of these do.
-        history = np.where((least == 1) & (np.arange(len(origins)) % 2 == 1), 1, _HISTORY)
-        begin = np.maximum(begin, origins - history) if is_followed else begin
+        # Where the state is all there is, users often start from one sample, so half of these do.
+        history = np.where(
+            (least == 1 and not is_driven) & (np.arange(len(origins)) % 2 == 1), 1, _HISTORY
+        )
+        cut = np.maximum(begin, origins - history) if is_followed else begin
+        windows = pieces_of(recording, cut, end)
         return cls(
-            recording,
-            is_held_out,
-            pieces_of(recording, begin, end),
-            origins - begin,
-            is_held_out[origins],
+            recording, is_held_out, windows, origins - cut, is_held_out[origins], cut == begin
         )
 
     def entry(
         self, name: str, law: AbstractLaw, habits: Habits, freedom: float, is_equation: bool
     ) -> Entry:
-        replay = Replay(self.windows, predict(law, habits, self.windows, self.lead), self.lead)
+        predicted = predict(law, habits, self.windows, self.lead)
+        if isinstance(law, Network) and law.delay.any():  # In mid-run, the input was already on.
+            running = predict(
+                replace(law, before=np.ones_like(law.before)), habits, self.windows, self.lead
+            )
+            predicted = np.where(self.starts_run[:, None, None], predicted, running)
+        replay = Replay(self.windows, predicted, self.lead)
         spread, length = self.recording.spread[: self.recording.measured], self.windows.xs.shape[1]
         replay, trained = (
             replay._replace(lead=np.where(on, self.lead, length))

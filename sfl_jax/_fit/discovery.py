@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._engine.separated import MOST_COUPLED_STATES
+from .._judging.assessment import Doubt
 from .._kernels import Terms
 from .._models import CANDIDATES, Field
 from .._numerics.trees import as_dtype, replace
@@ -13,7 +14,7 @@ from .._regression.linear import check_penalty
 from .._solvers import Exact, LowRank
 from .choice import LEAST_SAMPLES_TO_SPLIT, Choice, best_candidate
 from .contest import Contest, Entry, winner
-from .finish import finished_model, positivity_for, state_names
+from .finish import finished_model, noise_figures, positivity_for, state_names
 from .growth import final_rank, with_rank
 from .kernel_model import untrained
 from .layout import default_stencil, first_layout, tuning_size, usual_parts
@@ -142,7 +143,12 @@ def _by_the_engine(request: Request, recording: Recording, invariants: np.ndarra
     equation = request.equation or isinstance(request.kernel, Terms)
     choice = best_candidate(start, most_nodes, equation, simulated, request.announce)
     if choice.entry is not None and choice.entry.finish is not None:
-        return _finished_rival(request, recording, choice.entry, choice.errors)
+        model = _finished_rival(request, recording, choice.entry, choice.errors)
+        if Doubt.MISFIT not in model.report.assessment.found:  # pyright: ignore[reportOptionalMemberAccess]
+            return model
+        # The engine tells process noise from that of the measurements, where shooting cannot.
+        levels = as_dtype(noise_figures(choice, recording), model.scale.dtype)
+        return replace(model, report=replace(model.report, **levels))
     request.announce("Finishing")
     return verified_model(choice, finish, request.data, request.narrow)
 

@@ -135,13 +135,22 @@ def _excitation(best: Candidate) -> np.ndarray:
     return np.array(shares)
 
 
+def noise_figures(choice: Choice, recording: Recording) -> dict[str, np.ndarray]:
+    """The levels of the other candidates are settings, or take in their misfit."""
+    name = "sparse" if choice.name == "sparse" else "smooth"
+    noise = choice.candidates.get(name, choice.candidates["first pass"]).hyper.noise
+    measurement, process, relative = noise_shares(noise, recording) * noise_units(recording)
+    return {
+        "measurement_noise": measurement[: recording.measured],
+        "relative_noise": relative[: recording.measured],
+        "process_noise": process,
+    }
+
+
 def _report(
     choice: Choice, recording: Recording, tally: Tally, data: Trajectories, names: tuple[str, ...]
 ) -> Report:
     best = choice.candidates[choice.name]
-    # The contracting model's levels are settings, not estimates.
-    noise = choice.candidates["smooth" if choice.name == "contracting" else choice.name].hyper.noise
-    measurement, process, relative = noise_shares(noise, recording) * noise_units(recording)
     scores = {name: candidate.score for name, candidate in choice.candidates.items()}
     figures: dict[str, Any] = {
         "chosen": CANDIDATES.index(choice.name),
@@ -151,9 +160,6 @@ def _report(
         "tried": [name in choice.errors for name in CANDIDATES],
         "held_out": choice.held_out,
         "horizon": choice.horizon,
-        "measurement_noise": measurement[: recording.measured],
-        "relative_noise": relative[: recording.measured],
-        "process_noise": process,
         "excitation": _excitation(best),
         "trajectories": len(data.present),
         "samples": np.sum(np.asarray(data.present)),
@@ -161,7 +167,7 @@ def _report(
         "lowered": tally.lowered,
         "gaps": recording.gaps,
         "outliers": tally.outliers,
-    }
+    } | noise_figures(choice, recording)
     return Report(
         **{name: np.asarray(figure) for name, figure in figures.items()},
         assessment=None,

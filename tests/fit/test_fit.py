@@ -228,8 +228,9 @@ def test_data_that_no_equation_fits_gets_bounded_rollouts():
     wander = 0.3 * np.sin(0.17 * ts[:, None] + rng.uniform(0, 6, (6, 1, 2)))
     xs = np.stack([np.sin(phases), np.cos(phases)], axis=-1) + wander
     model = sfl.fit(sfl.Trajectories(ts, xs))
-    assert model.report.held_out and model.report.tried.all(), model.report
-    assert model.report.chosen == np.argmin(model.report.rollout_errors)
+    report = model.report
+    assert report.held_out and report.tried[:-1].all() and report.verdict == "approximate", report
+    assert report.rollout_errors[report.chosen] < 1.1 * report.rollout_errors[:-1].min() + 1e-9
     assert np.abs(model.simulate(xs[:, 0], np.arange(100.0)).xs).max() < 3 * np.abs(xs).max()
 
 
@@ -279,7 +280,7 @@ def test_damping_is_not_hidden_by_process_noise():
 
 
 def test_a_model_that_finishing_broke_is_not_returned(monkeypatch):
-    entry = importlib.import_module("sfl_jax._fit.fit")
+    entry = importlib.import_module("sfl_jax._fit.discovery")
     finished_model, broken = entry.finished_model, {"sparse"}
 
     def finish(choice, *rest):

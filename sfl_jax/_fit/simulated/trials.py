@@ -114,8 +114,6 @@ class Trials(NamedTuple):
     def _entry(self, name: str, fit: Fit) -> Entry:
         law = fitted_law(fit)
         is_equation = not (isinstance(law, Network) and law.is_bent)
-        if isinstance(law, Network):  # The forecasts begin in the middle of a run.
-            law = replace(law, before=np.ones_like(law.before))
         return self.contest.entry(name, law, habits_of(fit), fit.freedom, is_equation)
 
     def entries(self, name: str, fits: list[Fit], groups: np.ndarray) -> list[Entry]:
