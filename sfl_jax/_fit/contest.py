@@ -130,4 +130,6 @@ def winner(entries: Sequence[Entry]) -> Entry:
     equal = [entry for entry in entries if entry.error <= limit]
     rank = min((not entry.is_equation, entry.freedom) for entry in equal)
     alike = [e for e in equal if (not e.is_equation, e.freedom) <= (rank[0], 1.25 * rank[1])]
-    return min(alike, key=lambda entry: entry.error)
+    # Plainer kinds enter first, and a later one has to be noticeably better.
+    best = min(entry.error for entry in alike)
+    return next(entry for entry in alike if entry.error <= (1 + _TIE / 4) * best)
