@@ -178,11 +178,16 @@ def _candidates(
         announce("Refining")
         smooth = polished(smooth, most_nodes)
         first = first if first.layout is smooth.layout else first.on(smooth.layout)
-        if sparse is not None and np.isfinite(smooth.score):
+        if sparse is not None and np.isfinite(smooth.score) and not _is_hopeless(sparse, smooth):
             announce("Selecting terms")
             sparse = sparse_candidate(smooth, sparse)
     found = {"first pass": first, "smooth": smooth, "sparse": sparse}
     return smooth, {name: one for name, one in found.items() if one and np.isfinite(one.score)}
+
+
+def _is_hopeless(sparse: Candidate, smooth: Candidate) -> bool:
+    """If not even the smooth model can follow the data, a second search finds no equation."""
+    return sparse.score > smooth.score + _CLEAR_LEAD and _misfit(smooth) > _MUCH_NOISE
 
 
 def _is_decisive(sparse: Candidate, rough: Candidate, prior: Prior) -> bool:

@@ -30,7 +30,7 @@ from .verification import verified_model
 _QUICKLY_COUPLED_STATES = 12
 # Hidden states are fitted on at most this many samples, in pieces if there are more.
 _MOST_SIMULATED, _PIECE = 4096, 512
-_MOST_HIDDEN = 4
+_MOST_HIDDEN, _MOST_POLISHED = 4, 24
 
 
 def learned_model(request: Request) -> Field:
@@ -132,7 +132,8 @@ def _by_the_engine(request: Request, recording: Recording, invariants: np.ndarra
         if not request.is_open or states > MOST_STATES:
             return []
         entries = rivals(trials := _trials(request, contest), request.equation)
-        if "sparse" in choice.candidates:
+        # An equation with many terms has no simplicity to offer, and takes long to compile.
+        if "sparse" in choice.candidates and choice.candidates["sparse"].freedom < _MOST_POLISHED:
             tuned_on = choice.candidates["sparse"].layout.recording
             entries += polished_entries(trials, finish(choice._replace(name="sparse"), tuned_on)[0])
         return entries

@@ -5,10 +5,12 @@ import numpy as np
 
 from .._data import Trajectories
 from .._filters import Tikhonov
+from .._kernels import RBF
 from .._models import Field
 from .._numerics.device import has_float64
-from .._numerics.trees import as_dtype
+from .._numerics.trees import as_dtype, replace
 from .._regression import solve_path
+from .._solvers import Noise
 from .._windows import make_windows
 from .canvas import DATA, MUTED, check_arguments, completed, literal, panels
 
@@ -16,17 +18,27 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def _with_smooth_kernel(model: Field) -> Field:
+    """For a model that was fitted on simulation error, and so has no kernel of its own."""
+    centres = model.expansion.centres
+    rates = np.asarray(model(centres.x, centres.u if model.input_names else None))
+    kernel = RBF(2 * np.std(centres.joined, axis=0) + 1e-12, np.mean(rates**2, axis=0) + 1e-12)
+    recipe = replace(model.recipe, noise=Noise(np.asarray(model.scale) / 100))
+    return replace(model, expansion=replace(model.expansion, kernel=kernel), recipe=recipe)
+
+
 def spectrum(model: Field, data: Trajectories) -> "Figure":
     """The eigenvalues `s` of the whitened Gram matrix, and the share `s g(s)` that is kept of each.
 
     The matrix is that of `solve` on `data`, with the model's stencil, kernel, noise and solver.
-    `fit` and `refine` also whiten by the field's Jacobian, so for them it is an approximation.
+    `fit` and `refine` also whiten by the field's Jacobian, so for them it is an approximation. A
+    linear or network model has no kernel, so it gets the spectrum of an `RBF` at 1% noise.
     """
     check_arguments(model, data)
-    if model.law is not None and model.posterior is None:
+    if model.report is not None and model.report.choice == "stated":
         raise ValueError("This model was fitted without a kernel, so it has no spectrum to draw.")
     with jax.enable_x64(has_float64()):
-        model = model.widened()
+        model = model.widened() if model.law is None else _with_smooth_kernel(model.widened())
         recipe, dtype = model.recipe, jax.dtypes.canonicalize_dtype(float)
         windows = make_windows(as_dtype(completed(model, data), dtype), recipe.stencil)
         filter = recipe.filter or Tikhonov(1 / int(windows.count))

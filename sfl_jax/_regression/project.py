@@ -87,7 +87,9 @@ def _project(
         remainder=remainder,
         status=first_failure(field.status, failure_unless(finite, Status.FACTORISATION_FAILED)),
         recipe=replace(field.recipe, solver=solver),
-        **dict.fromkeys(("known", "baseline", "positivity", "posterior", "report")),
+        **dict.fromkeys(
+            ("known", "baseline", "positivity", "posterior", "report", "law", "estimate")
+        ),
     )
 
 

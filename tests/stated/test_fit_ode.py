@@ -243,3 +243,11 @@ def test_a_model_that_does_not_suit_the_data_is_refused(text, options, cause):
     ys = measured(0)[..., None] * [1, 2]
     with pytest.raises(ValueError, match=cause):
         sfl.fit(sfl.Trajectories(TS, ys, state_names=["conc", "other"]), sfl.ODE(text), **options)
+
+
+def test_doses_alone_can_be_stated():
+    ts = np.linspace(0, 10.5, 100)
+    xs = 2 * np.exp(-ts) + sum((ts > at) * np.exp(at - ts) for at in (1, 2, 4, 8))
+    ys = xs + 0.01 * np.random.default_rng(0).standard_normal(100)
+    model = sfl.fit(sfl.Trajectories(ts, ys), sfl.ODE("dx/dt = ... \n x(1, 2, 4, 8) += 1"))
+    assert truth.relative_error(model(xs)[:, 0], -xs) < 0.02

@@ -18,6 +18,8 @@ from .trials import GAINS, LOOSE, OFF, ROUND_STEPS, ROUNDS, Trials, marks
 UNITS, _MOST_DELAYS = 6, 4
 # The most states for a linear model, for units, and for quadratic terms.
 MOST_STATES, _MOST_BENT_STATES, _MOST_SQUARED = 12, 8, 3
+# Larger misses than this share of the spread may look like noise and not be.
+_SMALL_MISS = 0.1
 # Whether each start has quadratic terms, units and an output map; and its `Member.caution`.
 _VARIANTS = [(True, False, False, 1.0), (True, True, False, 1.0)] + [
     (False, True, has_map, caution)
@@ -178,7 +180,8 @@ def rivals(trials: Trials, equation: bool) -> list[Entry]:
     if len(trials.contest.recording.spread) > MOST_STATES or not (linear := linear_fits(trials)):
         return []
     entries = [entry for entry, _ in linear]
-    chosen = linear[
-        0 if trials.data.us is None else [e is winner(entries) for e in entries].index(True)
-    ]
-    return entries + network_entries(trials, chosen[1], equation)
+    best = next(fit for entry, fit in linear if entry is winner(entries))
+    if best.redundancy == 1 and not best.member.gain and best.end.at.level.max() < _SMALL_MISS:
+        return entries  # It leaves only noise.
+    start = linear[0][1] if trials.data.us is None else best
+    return entries + network_entries(trials, start, equation)
