@@ -148,6 +148,7 @@ def test_equations_come_out_as_a_person_would_write_them(field, low, high, expec
     [
         (lambda x, y: [1 / (1 + np.exp(1 - 3 * x + 2 * y)) - x], [-1, -1], [1, 1]),
         (lambda x, y: [4e8 * x * np.exp(-6000 / y) + 3 - y / 100], [0.1, 290], [1, 340]),
+        (lambda x, y: [x * y / (0.5 + x + x**2 / 3) - 0.3 * y], [0.1, 0.3], [7, 3]),
         (lambda x, y: [2 * y**3.4 / (0.6 + y**3.4) - x], [0, 0], [2, 2]),
     ],
 )
