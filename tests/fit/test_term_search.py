@@ -134,6 +134,7 @@ def test_every_kind_of_variable_prints_as_it_evaluates_and_has_the_right_slopes(
     [
         (lambda x, y: [0.4 - np.sin(y - x)], [-3, -3], [3, 3], ["1", "sin(y - x)"]),
         (lambda x, y: [y / np.hypot(x, y) ** 3], [0.3, -2], [2, 2], ["y/(x**2 + y**2)**1.5"]),
+        (lambda x, y: [2 - x**2 - y**2], [-2, -2], [2, 2], ["1", "x**2", "y**2"]),
         (lambda x, y: [np.sqrt(x) - 0.01 * y], [0, 0], [5, 90], ["y", "sqrt(x)"]),
         (lambda x, y: [x * y - 2 * y * np.cos(x)], [-3, -1], [3, 1], ["x*y", "y*cos(x)"]),
     ],

@@ -20,6 +20,7 @@ from .variables import (
     Variable,
     form_of,
     is_allowed,
+    is_one_power,
     substituted,
     variables_of,
     without_factor,
@@ -146,7 +147,7 @@ def _search(
             pool += [Term(output, each, (variable,)) for each in factors]
         for pair in itertools.combinations_with_replacement(own, 2):
             factors = table.monomials(2 if len(table.w) <= 4 else 1)
-            pool += [Term(output, each, pair) for each in factors]
+            pool += [] if is_one_power(pair) else [Term(output, each, pair) for each in factors]
     pool = list(dict.fromkeys(pool))
     design, labels = scaled_images(problem, table, tuple(pool))[0], problem.labels
     if nuisance is not None and len(nuisance):

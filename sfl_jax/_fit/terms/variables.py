@@ -161,6 +161,14 @@ class Variable:
         """What stays as it is while the parameters are fitted."""
         return self.link, frozenset(zip((*self.features, -1), self.free, strict=True))
 
+    @property
+    def _is_polynomial(self) -> bool:
+        """Whether it is a power that monomials could write out, or very nearly."""
+        exponent, kinds = self.parameters[-1], map(feature_at, self.features[1:])
+        is_whole = exponent > 0.5 and abs(exponent - round(exponent)) < 0.05
+        has_kink = any(kind == Feature.ABS and not self.table.positive[k] for kind, k in kinds)
+        return bool(self.link == Link.POWER and is_whole and not has_kink)
+
     @cached_property
     def is_valid(self) -> bool:
         q, exponent = self.argument, self.parameters[-1]
@@ -171,7 +179,7 @@ class Variable:
         if self.link in (Link.POWER, Link.LOG):
             has_pole = self.link == Link.LOG or exponent < 0
             is_clear = q.min() > 1e-4 * q.mean() * has_pole
-            return bool(is_clear and abs(exponent) <= _LARGEST_EXPONENT)
+            return bool(is_clear and abs(exponent) <= _LARGEST_EXPONENT and not self._is_polynomial)
         highest = 25 if self.link == Link.EXP else np.inf
         is_moderate = 1e-3 < q.std() < _WIDEST_ARGUMENT and q.max() < highest
         return bool(is_moderate and np.ptp(self.values) > 1e-4)  # A sigmoid may be saturated.
@@ -305,6 +313,12 @@ def cost_of(terms: Terms, table: Table, paid: frozenset = frozenset()) -> float:
     return variables + sum(term.cost(table) for term in terms)
 
 
+def is_one_power(derived: Sequence[Variable]) -> bool:
+    """Whether two factors are positive powers of like sums, which one power would write."""
+    powers = [set(v.features) for v in derived if v.link == Link.POWER and v.parameters[-1] > 0]
+    return len(powers) == 2 and powers[0] == powers[1]
+
+
 def is_allowed(terms: Terms) -> bool:
     """Whether its variables are defined on the data, and each output's terms fit their slots."""
     for output in {term.output for term in terms}:
@@ -314,4 +328,5 @@ def is_allowed(terms: Terms) -> bool:
             return False
         if sum(sum(each.free) for each in variables) > SLOPE_SLOTS:
             return False
-    return all(each.is_valid for each in variables_of(terms))
+    is_plain = not any(is_one_power(term.derived) for term in terms)
+    return is_plain and all(each.is_valid for each in variables_of(terms))
