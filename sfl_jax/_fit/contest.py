@@ -84,6 +84,7 @@ class Contest(NamedTuple):
         first = np.maximum(
             first, begin + np.clip((end - begin) // (5 if is_driven else 20), least, _HISTORY)
         )
+        first = np.minimum(first, end - 1)
         shares = np.arange(_ORIGINS if is_followed else 1)[:, None] / (2 * _ORIGINS)
         origins = first + (shares * (end - first)).astype(int)
         rows = np.stack(np.broadcast_arrays(origins, begin, end)).reshape(3, -1)

@@ -14,7 +14,7 @@ from .._regression.linear import check_penalty
 from .._solvers import Exact, LowRank
 from .choice import LEAST_SAMPLES_TO_SPLIT, Choice, best_candidate
 from .contest import Contest, Entry, winner
-from .finish import finished_model, noise_figures, positivity_for, state_names
+from .finish import excitation, finished_model, noise_figures, positivity_for, state_names
 from .growth import final_rank, with_rank
 from .kernel_model import untrained
 from .layout import default_stencil, first_layout, tuning_size, usual_parts
@@ -94,6 +94,11 @@ def _finished_rival(
         "tried": [name in errors for name in CANDIDATES],
         "held_out": True,
         "gaps": recording.gaps,
+        "trajectories": len(request.data),
+        "samples": np.sum(request.data.present),
+        "excitation": excitation(
+            recording, recording.guess[:, : len(recording.spread) - recording.hidden]
+        ),
     }
     model = replace(
         model, report=replace(model.report, **{k: np.asarray(x) for k, x in figures.items()})

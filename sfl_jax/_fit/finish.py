@@ -114,12 +114,11 @@ def state_names(measured: tuple[str, ...], order: int, states: int) -> tuple[str
     return (*names, *(f"hidden{k}" for k in range(states - len(names))))
 
 
-def _excitation(best: Candidate) -> np.ndarray:
+def excitation(recording: Recording, states: np.ndarray) -> np.ndarray:
     """The share of each input that the state and the other inputs do not explain."""
-    recording, position = best.layout.recording, best.layout.position
-    some = np.unique(np.linspace(0, len(position) - 1, 2000).astype(int))
+    some = np.unique(np.linspace(0, len(states) - 1, 2000).astype(int))
     us = recording.samples.us[some]
-    z = (best.states[position[some]] - recording.centre) / recording.spread
+    z = (states[some] - recording.centre[: states.shape[1]]) / recording.spread[: states.shape[1]]
     with_one = np.column_stack([np.ones(len(z)), z])
     bases = (
         with_one[:, monomial_factors(z.shape[1], d)].prod(axis=2)
@@ -160,7 +159,7 @@ def _report(
         "tried": [name in choice.errors for name in CANDIDATES],
         "held_out": choice.held_out,
         "horizon": choice.horizon,
-        "excitation": _excitation(best),
+        "excitation": excitation(best.layout.recording, best.states[best.layout.position]),
         "trajectories": len(data.present),
         "samples": np.sum(np.asarray(data.present)),
         "nodes": tally.nodes,

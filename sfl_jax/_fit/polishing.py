@@ -1,6 +1,6 @@
 """From the best start to the estimate: its steps, its noise and its priors are settled in turn."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -57,6 +57,14 @@ class Fit(NamedTuple):
         at = self.end.at._replace(path=None, misses=self.end.at.misses[:0, :0])
         varied = self.member.free if free is None else free
         return jax.device_get(covariance_of(at, varied, np.asarray(damping, at.normal.dtype)))
+
+    def with_member(self, member: Member) -> "Fit":
+        return Fit(self.task, self.end._replace(member=member))
+
+    def with_starts_found(self, gain: Any) -> "Fit":
+        """After moving only the runs' own values."""
+        found = self.descended(10, 1e-2, gain=gain, free=np.zeros_like(self.member.free))
+        return found.with_member(found.member._replace(free=self.member.free))
 
     def descended(
         self, steps: int = _STEPS, tolerance: float = _TOLERANCE, **changes: object

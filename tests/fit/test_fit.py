@@ -188,8 +188,10 @@ def test_a_hidden_state_lets_an_input_be_followed():
     us = rng.uniform(-1, 1, 30).repeat(8)
     ys = truth.flow(lagged, [0, 0], ts, us)[:, 0]
     noisy = ys + 0.005 * rng.standard_normal(240)
-    model = sfl.fit(sfl.Trajectories(ts[:160], noisy[:160], us[:160], input_mode="held"), hidden=1)
-    assert model.state_names == ("x0", "hidden0")
+    model = sfl.fit(
+        sfl.Trajectories(ts[:160], noisy[:160], us[:160], input_mode="held"), hidden="auto"
+    )
+    assert model.state_names == ("x0", "hidden0") and model.report.verdict == "good"
     start = sfl.smooth(
         model, sfl.Trajectories(ts[140:160], noisy[140:160], us[140:160], input_mode="held")
     )

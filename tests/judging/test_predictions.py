@@ -7,6 +7,8 @@ import pytest
 from scipy.signal import lfilter
 
 import sfl_jax as sfl
+from sfl_jax._fit.contest import bounds_of, pieces_of
+from sfl_jax._fit.recording import record
 from tests import truth
 
 SHAPE = {"count": 4, "samples": 40, "duration": 6.0}
@@ -55,3 +57,11 @@ def test_a_dead_time_and_the_offset_of_each_run_are_found():
     assert model.score(new, lead=30).rmse[0] < 0.3
     start = sfl.smooth(model, new).xs[0, 0]
     np.testing.assert_allclose(model.simulate(start, ts, new.us[0]).xs[:, 0], clean[0], atol=0.3)
+
+
+def test_runs_joined_end_to_end_keep_their_times_in_order():
+    rng = np.random.default_rng(0)
+    ts = np.sort(rng.uniform(0, 10, (50, 7)), axis=1)
+    recording = record(sfl.Trajectories(ts, rng.normal(size=(50, 7, 1))), 1, 0, True)
+    runs = pieces_of(recording, *bounds_of(recording.runs))
+    np.testing.assert_allclose(runs.elapsed[:, :7], ts - ts[:, :1], atol=1e-12)

@@ -11,7 +11,7 @@ from ..._data import Trajectories
 from ..._laws import Network
 from ..._models import Field
 from ..._numerics.trees import replace
-from ..._shooting.batches import descend_all, plain_member, restarted
+from ..._shooting.batches import descend_all, plain_member
 from ..._shooting.course import make_course, rounded_nodes
 from ..._shooting.descent import Member, Task
 from ..._shooting.law import Space, values_of, with_values
@@ -139,16 +139,10 @@ class Trials(NamedTuple):
 
     def _finished(self, entry: Entry, fits: list[Fit], groups: np.ndarray) -> Field:
         """On all the data. The held-out runs' starts are found first, with the model as it is."""
-        name, held_out = entry.name, entry.replay
         task = replace(fits[0].task, course=self.course(self.data, fits[0].task.law))
-        gain, members = float(fits[0].member.gain), [fit.member for fit in fits]
-        held = [restarted(m, free=m.free & False, gain=max(gain, GAINS[0])) for m in members]
-        ends = descend_all(task, held, 10)
-        members = [restarted(m, own=e.member.own) for m, e in zip(members, ends, strict=True)]
-        unchanged = Fit(task, ends[0]).descended(10, gain=gain, free=members[0].free & False)
-        unchanged = Fit(
-            task, unchanged.end._replace(member=unchanged.member._replace(free=members[0].free))
-        )
+        gain = float(fits[0].member.gain)
+        fits = [Fit(task, fit.end).with_starts_found(max(gain, GAINS[0])) for fit in fits]
+        unchanged, members = fits[0].with_starts_found(gain), [fit.member for fit in fits]
         # A short while of nudging brings a path back that drifts off over the added samples.
         for trial_gain in (max(gain, GAINS[1] * (self.data.us is None)), *[gain] * ROUNDS):
             fits = self.descended(task, [m._replace(gain=trial_gain) for m in members]) or fits
@@ -156,17 +150,18 @@ class Trials(NamedTuple):
             if all(fit.end.gained < 0.01 * fit.redundancy for fit in fits) and trial_gain == gain:
                 break
         # Having seen all the data, a model that forecasts it worse has been broken.
-        fits = [
-            f for f in fits if f.task is task and self._entry(name, f).error < 1.1 * entry.error
-        ] or [unchanged]
+        limit = 1.1 * entry.error
+        fits = [f for f in fits if self._entry(entry.name, f).error < limit] or [unchanged]
         redundancy = min(fit.redundancy for fit in fits)
         fit = min(fits, key=lambda fit: _penalised_misfit(fit, redundancy))
         fit = with_enough_substeps(with_pooling(fit) if has_offsets(fit) else fit, ROUND_STEPS)[0]
-        free = fit.member.free
-        law, varied = fitted_law(fit), free
+        return self._model(entry, fit)
+
+    def _model(self, entry: Entry, fit: Fit) -> Field:
+        law, varied = fitted_law(fit), fit.member.free
         if isinstance(law, Network):
             # Given what is inside the units the model is linear, so that its draws are sound.
-            varied = free & (marks(law, weights=1, delay=1) > 0)
+            varied = varied & (marks(law, weights=1, delay=1) > 0)
             has_readout = may_have_offsets(fit) or bool(law.output_map[..., 0].any())
             law = replace(law, has_readout=has_readout)
         variances, directions = np.linalg.eigh(fit.redundancy * fit.covariance(varied).shared)
@@ -175,9 +170,8 @@ class Trials(NamedTuple):
         )
         extra = self.data.xs.shape[-1] * (isinstance(law, Network) and law.has_readout)
         names = self.state_names(len(self.contest.recording.spread) + extra)
-        return law_field(
-            fit, law, self.data, names, uncertainty, assessed(fit, self.data, held_out), name
-        )
+        assessment = assessed(fit, self.data, entry.replay)
+        return law_field(fit, law, self.data, names, uncertainty, assessment, entry.name)
 
 
 def _penalised_misfit(fit: Fit, redundancy: float) -> float:

@@ -118,7 +118,7 @@ def _searched(
     fit = Fit(task, min(ties, key=lambda end: np.sum((end.member.shared - space.guess) ** 2)))
     if not is_small:
         member = restarted(whole.first, shared=fit.member.shared)
-        fit = Fit(whole.task, fit.end._replace(member=member))
+        fit = Fit(whole.task, fit.end).with_member(member)
         for gain in GAINS[1:] if max(task.law.measured_states) >= 0 else ():
             fit = fit.descended(10, 1e-2, gain=gain)
     return whole, fit.descended()

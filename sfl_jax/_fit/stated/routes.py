@@ -75,10 +75,7 @@ def _with_intervals(request: Request, model: Field, near: Fit, names: tuple[str,
     # The learned part is known about as well as it is large.
     rates = np.asarray(wide.expansion(wide.expansion.centres)) / fit.task.law.correction.rate_unit  # pyright: ignore[reportAttributeAccessIssue]
     member = member._replace(precision=member.precision / (np.mean(rates**2) + 1e-12))
-    fit = Fit(fit.task, fit.end._replace(member=member)).descended(
-        10, 1e-2, free=member.free & False
-    )
-    fit = Fit(fit.task, fit.end._replace(member=fit.member._replace(free=member.free)))
+    fit = fit.with_member(member).with_starts_found(member.gain)
     root, bounds, is_profiled, groups = intervals(fit, len(names), profiles=False)
     values, directions = np.linalg.eigh(root[: len(names)] @ root[: len(names)].T)
     estimate = estimate_of(
