@@ -21,10 +21,10 @@ MOST_STATES, _MOST_BENT_STATES, _MOST_SQUARED = 12, 8, 3
 # Larger misses than this share of the spread may look like noise and not be.
 _SMALL_MISS = 0.1
 # Whether each start has quadratic terms, units and an output map; and its `Member.caution`.
-_VARIANTS = [(True, False, False, 1.0), (True, True, False, 1.0)] + [
-    (False, True, has_map, caution)
-    for caution, maps in ((1.0, (False, True)), (0.3, (False, True, False, True)))
-    for has_map in maps
+# Units never come with quadratic terms: they cancel on the data, and then extrapolate wildly.
+_VARIANTS = [(True, False, False, 1.0)] + [
+    (False, True, count % 2 == 1, caution)
+    for count, caution in enumerate((1.0, 1.0, 0.6, 0.6, 0.3, 0.3, 0.3))
 ]
 
 
