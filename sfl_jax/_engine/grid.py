@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool, Float, Int
 from .._data import InputMode
 from .._numerics.band import pad_axis
 from .._numerics.lagrange import interpolate
-from .._numerics.trees import replace
+from .._numerics.trees import Stored, replace
 from .._solvers import SEGMENT_ROWS
 from .._windows import Chain, run_bounds
 
-States = Float[Array, "nodes n"]
+States = Float[Stored, "nodes n"]
 
 
 class Grid(eqx.Module):

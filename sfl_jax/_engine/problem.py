@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._kernels import Points, Weights
+from .._numerics.trees import Stored
 from .._solvers import Noise, Penalty
 from .._stencils import AbstractStencil
 from .._windows import Windows, windows_on
@@ -32,10 +33,10 @@ class Problem(eqx.Module):
 
     dynamics: Dynamics
     noise: Noise
-    scale: Float[Array, " n"]
+    scale: Float[Stored, " n"]
     observe: Callable[..., Any] | None = None
     penalty: Penalty | None = None
-    units: Float[Array, " n"] | None = None
+    units: Float[Stored, " n"] | None = None
     loosest_tie: float = eqx.field(static=True, default=1.0)
 
     @property
@@ -63,7 +64,7 @@ class Segment(eqx.Module):
 
 
 class State(NamedTuple):
-    states: Float[Array, "segments nodes n"]
+    states: Float[Stored, "segments nodes n"]
     weights: Weights | None
 
 

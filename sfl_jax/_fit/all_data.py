@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jaxtyping import Array
 
 from .._data import InputMode
 from .._engine.grid import States, make_grid
@@ -18,7 +17,7 @@ from .._filters import AbstractFilter
 from .._kernels import Points
 from .._numerics.compiling import cold_program
 from .._numerics.streaming import HostStack, fold, zipped
-from .._numerics.trees import replace
+from .._numerics.trees import Stored, replace
 from .._solvers import SEGMENT_ROWS, LowRank
 from .._solvers.low_rank import LowRankSystem
 from .._stencils import AbstractStencil
@@ -42,8 +41,8 @@ class _Samples(eqx.Module):
     """What the host sends of a segment, which is much less than the segment itself."""
 
     samples: Chain
-    guess: Array
-    parts: Array
+    guess: Stored
+    parts: Stored
     stencil: AbstractStencil
     input_mode: InputMode | None = eqx.field(static=True)
 

@@ -1,13 +1,12 @@
 """From a fit by shooting to a model."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .._data import Trajectories
-from .._judging.assessment import Assessment, Doubt, assess
+from .._judging.assessment import Assessment, Doubt
 from .._judging.replay import Replay
 from .._kernels import Points, Polynomial
 from .._laws import Network
@@ -122,12 +121,6 @@ def training_replay(fit: Fit, data: Trajectories) -> Replay:
     """`data` has its samples first in each run."""
     predicted = fit.task.course.at_samples(fit.end.at.path.outputs)
     return Replay(data, predicted, np.full(len(data), int(fit.task.law.start_time is None)))
-
-
-def assessed(
-    fit: Fit, data: Trajectories, held_out: Replay | None = None, doubts: Iterable[Doubt] = ()
-) -> Assessment:
-    return assess(data, training_replay(fit, data), held_out, fit.freedom, doubts)
 
 
 def estimate_of(fit: Fit, uncertainty: Uncertainty) -> Estimate:

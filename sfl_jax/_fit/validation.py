@@ -16,7 +16,7 @@ from .._models import Field, Positivity
 from .._numerics.compiling import cold_program, compiled
 from .._numerics.lagrange import interpolate
 from .._numerics.one_step import rosenbrock_step, runge_kutta_step
-from .._numerics.trees import replace
+from .._numerics.trees import Stored, replace
 from .._windows import run_bounds
 from .candidate import Candidate
 from .contest import pieces_of
@@ -129,10 +129,10 @@ def _paths(
     field: Given,
     positivity: Positivity | None,
     grid: Grid,
-    starts: Array,
-    first: Array,
-    last: Array,
-    substeps: Array,
+    starts: Stored,
+    first: Stored,
+    last: Stored,
+    substeps: Stored,
     is_stiff: bool,
 ) -> Any:
     chain = grid.chain

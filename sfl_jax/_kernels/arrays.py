@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.trees import Function, accepts, needs_two
+from .._numerics.trees import Function, Stored, accepts, needs_two
 
 Rates = Float[Array, "points n"]
 Weights = Float[Array, "#groups size shared"]
@@ -19,8 +19,8 @@ Weights = Float[Array, "#groups size shared"]
 class Points(eqx.Module):
     """Places where a field is evaluated. Without inputs, `u` has no columns."""
 
-    x: Float[Array, "*points n"]
-    u: Float[Array, "*points m"]
+    x: Float[Stored, "*points n"]
+    u: Float[Stored, "*points m"]
 
     def __len__(self) -> int:
         return len(self.x)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.trees import fixed, replace
+from .._numerics.trees import Stored, fixed, replace
 from .._symbolic import Expression
 from .arrays import Points, Rates, Weights, unless_idle
 from .link_expressions import Coordinate, derived_expression
@@ -38,19 +38,19 @@ class DerivedTerms(AbstractTerms):
         positive: Which coordinates were positive in the data.
     """
 
-    factors: Int[Array, "outputs terms degree"]
-    links: Int[Array, " derived"]
-    summands: Int[Array, "derived features"]
-    free: Bool[Array, "derived parameters"]
-    slope_of: Int[Array, "outputs slopes"]
-    positive: Bool[Array, " variables"]
-    parameters: Float[Array, "derived parameters"] = fixed()
-    directions: Float[Array, "outputs slopes parameters"] = fixed()
-    coefficients: Float[Array, "outputs terms"] = fixed()
-    rivals: Float[Array, "outputs slopes terms"] = fixed()
-    probabilities: Float[Array, "outputs terms"] = fixed()
-    weights: Float[Array, "outputs columns"] = fixed()
-    unit: Float[Array, " variables"] = fixed()
+    factors: Int[Stored, "outputs terms degree"]
+    links: Int[Stored, " derived"]
+    summands: Int[Stored, "derived features"]
+    free: Bool[Stored, "derived parameters"]
+    slope_of: Int[Stored, "outputs slopes"]
+    positive: Bool[Stored, " variables"]
+    parameters: Float[Stored, "derived parameters"] = fixed()
+    directions: Float[Stored, "outputs slopes parameters"] = fixed()
+    coefficients: Float[Stored, "outputs terms"] = fixed()
+    rivals: Float[Stored, "outputs slopes terms"] = fixed()
+    probabilities: Float[Stored, "outputs terms"] = fixed()
+    weights: Float[Stored, "outputs columns"] = fixed()
+    unit: Float[Stored, " variables"] = fixed()
     affine: bool = eqx.field(static=True)
 
     def _coordinates(self, points: Points) -> Rows:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from .._numerics.compiling import cold_program
 from .._numerics.trees import (
     ArrayLike,
+    Stored,
     fixed,
     log_positive,
     needs_two,
@@ -181,7 +182,7 @@ class Gated(AbstractKernel):
     """A kernel whose fields are multiplied by `gate`, which can switch it off for an output."""
 
     kernel: AbstractKernel
-    gate: Float[Array, " outputs"] = fixed()
+    gate: Float[Stored, " outputs"] = fixed()
 
     def gram(self, a: Points, b: Points) -> Array:
         return times(per_output(self.gate**2), self.kernel.gram(a, b))

@@ -4,6 +4,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._numerics.trees import Stored
+
 Rates = Float[Array, "points n"]
 
 
@@ -13,8 +15,8 @@ class Baseline(eqx.Module):
     It ties positions to velocities, and may pull the state back towards the data.
     """
 
-    matrix: Float[Array, "n n"]
-    offset: Float[Array, " n"]
+    matrix: Float[Stored, "n n"]
+    offset: Float[Stored, " n"]
 
     def __call__(self, xs: Float[Array, "points n"]) -> Rates:
         return xs @ self.matrix.T + self.offset[None]
@@ -26,9 +28,9 @@ class Positivity(eqx.Module):
     The limit lies above every rate in the data, so it changes the field only near zero.
     """
 
-    fastest_decay: Float[Array, ""]
-    applies: Array  # Velocities and hidden states may be negative.
-    invariants: Float[Array, "invariants n"]
+    fastest_decay: Float[Stored, ""]
+    applies: Stored  # Velocities and hidden states may be negative.
+    invariants: Float[Stored, "invariants n"]
 
     def __call__(self, xs: Float[Array, "points n"], rates: Rates) -> Rates:
         withheld = jnp.where(

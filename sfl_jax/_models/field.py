@@ -20,6 +20,7 @@ from .._numerics.names import display_names
 from .._numerics.status import describe, raise_on_failure
 from .._numerics.trees import (
     ArrayLike,
+    Stored,
     aligned,
     as_dtype,
     fixed,
@@ -73,8 +74,8 @@ class Field(eqx.Module):
 
     expansion: Expansion
     known: Callable[..., Any] | None
-    status: Int[Array, ""]
-    scale: Float[Array, " n"] = fixed()
+    status: Int[Stored, ""]
+    scale: Float[Stored, " n"] = fixed()
     recipe: Recipe = fixed()
     posterior: Any = fixed()
     input_mode: InputMode | None = eqx.field(static=True)
@@ -84,7 +85,7 @@ class Field(eqx.Module):
     baseline: Baseline | None = fixed(default=None)
     positivity: Positivity | None = fixed(default=None)
     # What float32 dropped from a float64 `(expansion, posterior)`; evaluation adds it back.
-    remainder: list[Array] | None = fixed(default=None)
+    remainder: list[Stored] | None = fixed(default=None)
     law: AbstractLaw | None = None
     estimate: Estimate | None = fixed(default=None)
 

@@ -4,10 +4,11 @@ import textwrap
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
 from .._judging.assessment import Assessment
 from .._numerics.names import display_names
+from .._numerics.trees import Stored
 
 CANDIDATES = ("first pass", "smooth", "sparse", "contracting", "linear", "network", "stated")
 
@@ -30,23 +31,23 @@ class Report(eqx.Module):
         assessment: What the verdict rests on. A model from a file of version 1 has none.
     """
 
-    chosen: Int[Array, ""]
-    model_error: Float[Array, ""]
-    rollout_errors: Float[Array, " candidates"]
-    neg_log_evidences: Float[Array, " candidates"]
-    tried: Bool[Array, " candidates"]
-    held_out: Bool[Array, ""]
-    horizon: Float[Array, ""]
-    measurement_noise: Float[Array, " measured"]
-    relative_noise: Float[Array, " measured"]
-    process_noise: Float[Array, " n"]
-    excitation: Float[Array, " m"]
-    trajectories: Int[Array, ""]
-    samples: Int[Array, ""]
-    nodes: Int[Array, ""]
-    lowered: Int[Array, ""]
-    gaps: Int[Array, ""]
-    outliers: Int[Array, ""]
+    chosen: Int[Stored, ""]
+    model_error: Float[Stored, ""]
+    rollout_errors: Float[Stored, " candidates"]
+    neg_log_evidences: Float[Stored, " candidates"]
+    tried: Bool[Stored, " candidates"]
+    held_out: Bool[Stored, ""]
+    horizon: Float[Stored, ""]
+    measurement_noise: Float[Stored, " measured"]
+    relative_noise: Float[Stored, " measured"]
+    process_noise: Float[Stored, " n"]
+    excitation: Float[Stored, " m"]
+    trajectories: Int[Stored, ""]
+    samples: Int[Stored, ""]
+    nodes: Int[Stored, ""]
+    lowered: Int[Stored, ""]
+    gaps: Int[Stored, ""]
+    outliers: Int[Stored, ""]
     assessment: Assessment | None
     stencil: str = eqx.field(static=True)
     state_names: tuple[str, ...] = display_names()

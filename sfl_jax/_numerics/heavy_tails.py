@@ -6,12 +6,14 @@ Giving the measurement an outlier weight turns that into a parabola which touche
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .trees import Stored
+
 _CORE = 4.0
 # The density falls with this power of the miss, as Student's t with four degrees of freedom does.
 _TAIL = 5.0
 
 
-def weights(squares: Array) -> Array:
+def weights(squares: Stored) -> Array:
     return 1 / (1 + jnp.maximum(squares - _CORE**2, 0) / _TAIL)
 
 

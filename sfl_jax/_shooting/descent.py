@@ -216,7 +216,7 @@ class Covariance(NamedTuple):
     response: Float[Stored, "runs q p"]
 
 
-def covariance(at: Linearisation, free: Array, damping: Any = 0.0) -> Covariance:
+def covariance(at: Linearisation, free: Stored, damping: Any = 0.0) -> Covariance:
     """The inverse of the normal matrix, with the runs eliminated first."""
     rounding = 4 * float(jnp.finfo(at.normal.dtype).eps)
 

@@ -10,7 +10,7 @@ from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Normals, Points, combine, sections
 from .._numerics.status import Status
 from .._numerics.streaming import length
-from .._numerics.trees import fixed, replace
+from .._numerics.trees import Stored, fixed, replace
 from .linear_problem import LinearProblem, Segments
 from .spectral import Eigensystem
 
@@ -24,7 +24,7 @@ class Expansion(eqx.Module):
 
     kernel: AbstractKernel
     centres: Points = fixed()
-    coefficients: Float[Array, "groups size shared"]
+    coefficients: Float[Stored, "groups size shared"]
     of_features: bool = eqx.field(static=True)
     added: tuple[Any, ...] = fixed(default=())
 

@@ -9,13 +9,14 @@ from jaxtyping import Array, Bool
 
 from .._kernels import Points
 from .._numerics.compiling import compiled
+from .._numerics.trees import Stored
 from .._numerics.wide_trees import first_largest
 
 _CANDIDATES_PER_CENTRE = 16
 _LEAST_CANDIDATES = 4096
 
 
-def farthest_points(points: Points, used: Bool[Array, " points"], count: int) -> Points:
+def farthest_points(points: Points, used: Bool[Stored, " points"], count: int) -> Points:
     """Each centre is the used point farthest from the earlier ones, in standardised coordinates."""
     limit = max(_CANDIDATES_PER_CENTRE * count, _LEAST_CANDIDATES)
     if len(points) > limit:
@@ -29,7 +30,7 @@ def farthest_points(points: Points, used: Bool[Array, " points"], count: int) ->
 
 
 @compiled
-def _farthest(points: Points, used: Bool[Array, " points"], count: int) -> Points:
+def _farthest(points: Points, used: Bool[Stored, " points"], count: int) -> Points:
     z = lax.stop_gradient(points.joined).T
     z = z - jnp.mean(z, axis=1, keepdims=True, where=used)
     spread = jnp.sqrt(jnp.mean(z**2, axis=1, keepdims=True, where=used))

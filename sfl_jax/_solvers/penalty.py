@@ -15,6 +15,7 @@ from .._numerics.compiling import compiled
 from .._numerics.trees import (
     ArrayLike,
     Function,
+    Stored,
     as_dtype,
     as_module,
     fixed,
@@ -98,7 +99,7 @@ class Penalty(eqx.Module):
     def weight(self) -> Float[Array, ""]:
         return jnp.exp(self.log_weight)
 
-    def placed(self, nodes: Points, used: Bool[Array, " nodes"]) -> "Penalty":
+    def placed(self, nodes: Points, used: Bool[Stored, " nodes"]) -> "Penalty":
         """With points, and in the dtype of the nodes."""
         points = farthest_points(nodes, used, self.count) if self.points is None else self.points
         check_channels(points, nodes.x.shape[1], nodes.u.shape[1])

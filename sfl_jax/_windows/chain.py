@@ -9,15 +9,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._data import Trajectories
+from .._numerics.trees import Stored
 
 
 class Chain(eqx.Module):
     """States in time order. Interval `k` leads from state `k` to state `k + 1`."""
 
-    xs: Float[Array, "samples n"]
-    us: Float[Array, "samples m"]
-    steps: Float[Array, " samples"]
-    linked: Bool[Array, " samples"]  # False where a trajectory ends, and in padding.
+    xs: Float[Stored, "samples n"]
+    us: Float[Stored, "samples m"]
+    steps: Float[Stored, " samples"]
+    linked: Bool[Stored, " samples"]  # False where a trajectory ends, and in padding.
 
 
 def flatten(data: Trajectories, keep: Any, count: Array | int) -> Chain:

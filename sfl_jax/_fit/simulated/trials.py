@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from ..._data import Trajectories
+from ..._judging.assessment import assess
 from ..._laws import Network
 from ..._models import Field
 from ..._numerics.trees import replace
-from ..._shooting.batches import descend_all, plain_member
+from ..._shooting.batches import descend_all, is_batched, plain_member
 from ..._shooting.course import make_course, rounded_nodes
 from ..._shooting.descent import Member, Task
 from ..._shooting.law import Space, values_of, with_values
@@ -20,12 +21,12 @@ from ..._solvers import Noise
 from ..contest import Contest, Entry, bounds_of, pieces_of
 from ..law_model import (
     Uncertainty,
-    assessed,
     fitted_law,
     habits_of,
     has_offsets,
     law_field,
     may_have_offsets,
+    training_replay,
 )
 from ..polishing import Fit, relevant, with_enough_substeps, with_pooling
 
@@ -143,8 +144,10 @@ class Trials(NamedTuple):
         gain = float(fits[0].member.gain)
         fits = [Fit(task, fit.end).with_starts_found(max(gain, GAINS[0])) for fit in fits]
         unchanged, members = fits[0].with_starts_found(gain), [fit.member for fit in fits]
+        # Much data is not overfitted, so the steps are better spent on one.
+        members, rounds = (members, ROUNDS) if is_batched(task) else (members[:1], 3 * ROUNDS)
         # A short while of nudging brings a path back that drifts off over the added samples.
-        for trial_gain in (max(gain, GAINS[1] * (self.data.us is None)), *[gain] * ROUNDS):
+        for trial_gain in (max(gain, GAINS[1] * (self.data.us is None)), *[gain] * rounds):
             fits = self.descended(task, [m._replace(gain=trial_gain) for m in members]) or fits
             members = [relevant(fit, groups) for fit in fits]
             if all(fit.end.gained < 0.01 * fit.redundancy for fit in fits) and trial_gain == gain:
@@ -170,7 +173,10 @@ class Trials(NamedTuple):
         )
         extra = self.data.xs.shape[-1] * (isinstance(law, Network) and law.has_readout)
         names = self.state_names(len(self.contest.recording.spread) + extra)
-        assessment = assessed(fit, self.data, entry.replay)
+        training = training_replay(fit, self.data)
+        if fit.member.gain:  # A nudged path is no simulation.
+            training = self._entry(entry.name, fit).replay._replace(lead=self.contest.lead)
+        assessment = assess(self.data, training, entry.replay, fit.freedom)
         return law_field(fit, law, self.data, names, uncertainty, assessment, entry.name)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._data import Trajectories
-from ..._judging.assessment import Doubt, whiteness
+from ..._judging.assessment import Doubt, assess, whiteness
 from ..._kernels import Points
 from ..._laws import Symbolic
 from ..._models import Field
@@ -15,7 +15,7 @@ from ..._numerics.trees import replace
 from ..._shooting.batches import descend_all, restarted
 from ..._shooting.descent import Member, Task
 from ..._shooting.tracking import part
-from ..law_model import Uncertainty, assessed, fitted_law, law_field, training_replay
+from ..law_model import Uncertainty, fitted_law, law_field, training_replay
 from ..polishing import Fit, with_enough_substeps, with_pooling, with_relative_noise
 from .grey_box import with_correction
 from .intervals import intervals
@@ -38,7 +38,7 @@ def finished(posed: Posed, fit: Fit, doubts: list[Doubt], tick: Callable[[], Any
     fit, is_accurate = with_enough_substeps(with_pooling(with_relative_noise(fit)))
     doubts += [Doubt.INACCURATE] * (not is_accurate)
     uncertainty = Uncertainty(*intervals(fit, len(posed.names)), posed.names)
-    assessment = assessed(fit, posed.data, doubts=doubts)
+    assessment = assess(posed.data, training_replay(fit, posed.data), None, fit.freedom, doubts)
     given = posed.data, posed.state_names, uncertainty, assessment
     return law_field(fit, fitted_law(fit), *given, "stated")
 
