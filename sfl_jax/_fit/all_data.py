@@ -89,7 +89,9 @@ class AllData:
         return with_final_parameters(current)
 
     def filtered(self, current: Candidate, filter: AbstractFilter) -> Candidate:
-        solution = _solved(self._step(current)[1].system, filter)
+        system = self._step(current)[1].system
+        assert system is not None
+        solution = _solved(system, filter)
         return replace(current, expansion=solution.expansion, posterior=solution.posterior)
 
     def laid_out(self, current: Candidate) -> Candidate:

@@ -55,7 +55,7 @@ def _restricted(candidate: Candidate, terms: Any) -> _Restricted:
     for o, k in np.argwhere(terms.weights[:, TERM_SLOTS:] > 0):
         variable = terms.slope_of[o, k]
         key = variable, np.count_nonzero(terms.slope_of[o, :k] == variable)
-        tie = ties.setdefault(key, np.zeros(len(weights)))
+        tie = ties.setdefault((int(key[0]), int(key[1])), np.zeros(len(weights)))
         tie[places[o, k]] = 1 / terms.weights[o, TERM_SLOTS + k]
         directions[key] = np.outer(np.arange(len(terms.links)) == variable, terms.directions[o, k])
     rest = np.delete(np.eye(len(weights)), places.ravel(), axis=0)

@@ -76,7 +76,8 @@ def predictable_pieces(candidate: Candidate) -> Pieces:
     slopes = np.asarray(candidate.point.jacobians)[layout.nodes(candidate.states)[1]]
     rates = np.linalg.eigvals(np.nan_to_num(slopes[:: len(slopes) // 128 + 1])).real.max(axis=1)
     longest = _MOST_HORIZON_STEPS * np.max(layout.recording.paces)
-    return make_pieces(layout, _PREDICTABLE_FOLDS / max(rates.mean(), _PREDICTABLE_FOLDS / longest))
+    growth = max(float(rates.mean()), _PREDICTABLE_FOLDS / longest)
+    return make_pieces(layout, _PREDICTABLE_FOLDS / growth)
 
 
 def replayed(candidate: Candidate, pieces: Pieces, model: Field | None = None) -> Replay:

@@ -31,7 +31,7 @@ def chosen_together(
 ) -> Chosen:
     """From one search over all outputs."""
     count, outputs = len(columns.keys), np.arange(len(before))
-    design = np.vstack([whole.image(o, TERM_DEVIATION * columns.values) for o in outputs])
+    design = np.vstack([whole.image(int(o), TERM_DEVIATION * columns.values) for o in outputs])
     cost, rank = (np.tile(each, len(outputs)) for each in (columns.cost, columns.rank))
     search = Search(design, whole.labels, cost, np.repeat(outputs, count), room)
     old = frozenset(o * count + k for o, row in enumerate(before) for k in row)

@@ -170,7 +170,7 @@ class DefaultLibrary(NamedTuple):
         variables, count = [], len(table.w)
         slots = kernel.links, kernel.summands, kernel.parameters, kernel.free
         for link, features, parameters, free in zip(*map(np.asarray, slots), strict=True):
-            own = _parameter_slots(1 + np.count_nonzero(features))
+            own = _parameter_slots(1 + int(np.count_nonzero(features)))
             numbers = tuple(features[own[:-1]].tolist()), parameters[own], tuple(free[own].tolist())
             variables.append(Variable(table, Link(link), *numbers))
         terms = []
