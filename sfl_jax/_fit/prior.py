@@ -50,6 +50,7 @@ class Prior(NamedTuple):
     is_projected: bool
     rank: int
     units: np.ndarray | None
+    must_be_equation: bool = False
 
     def inner(self, kernel: Any) -> Any:
         """A candidate's kernel before its projection on `directions`."""

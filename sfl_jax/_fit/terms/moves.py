@@ -203,7 +203,7 @@ def _restricted(fit: Fit, variable: Variable) -> Iterator[tuple[float, Variable]
         features, free = (0, *variable.features[2:]), (variable.free[0], False, *variable.free[3:])
         parameters = np.delete(variable.parameters, 1)
         yield 0.0, Variable(variable.table, Link.POWER, features, parameters, free)
-    for k in np.flatnonzero(variable.free):
+    for k in np.flatnonzero(variable.free).tolist():
         may_drop = 0 < k < len(variable.features) and len(variable.features) > 2
         for target in {_round_value(variable, k), 0.0 if may_drop else None} - {None}:
             gap, variance = target - variable.parameters[k], covariance[k, k]

@@ -64,6 +64,7 @@ class EquationSearch:
     whole: LinearMap
     table: Table
     kernel: np.ndarray
+    allows_remainders: bool = True
 
     def equation(
         self, starts: Sequence[Terms], explored: Sequence[int], believed: Equation | None = None
@@ -79,7 +80,8 @@ class EquationSearch:
         rows = [each.best for each in options]
         # Terms with a remainder are slower to fit than either alone, so they must clearly win.
         simpler = sum(each.whole.score for each in options), sum(each.smooth for each in options)
-        if sum(row.score for row in rows) > min(simpler) - _CLEAR_GAIN:
+        is_clear = sum(row.score for row in rows) <= min(simpler) - _CLEAR_GAIN
+        if not (is_clear and self.allows_remainders):
             rows = [each.whole for each in options]
         gates, fit = np.array([row.gate for row in rows]), rows[0].fit
         if len(rows) > 1:

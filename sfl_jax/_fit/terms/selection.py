@@ -83,7 +83,7 @@ def select(
         )
         kernel = np.asarray(functions, float)[:, :, linear.used] / prior.amplitude[:, None, None]
         believed = None if about is smooth else Equation(held, np.zeros(len(held)), gates)
-        search = EquationSearch(linear.maps[0], table, kernel)
+        search = EquationSearch(linear.maps[0], table, kernel, not prior.must_be_equation)
         equation = search.equation([held, equation.terms], explored, believed)
         is_new = form_of(equation.terms) != form_of(held) or any(
             (equation.gates > 0) != (gates > 0)
