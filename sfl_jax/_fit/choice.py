@@ -59,12 +59,11 @@ Rivals = Callable[[Contest, Choice], list[Entry]]
 def best_candidate(
     start: Candidate,
     most_nodes: int | None,
-    equation: bool,
     rivals: Rivals,
     announce: Callable[[str], Any],
 ) -> Choice:
     """By the evidence if the winner's misses are noise, and otherwise by held-out forecasts."""
-    prior = start.prior
+    prior, equation = start.prior, start.prior.must_be_equation
     smooth, candidates = _candidates(start, most_nodes, announce)
     announce("Validating")
     errors = {name: rollout_error(one, make_pieces(one.layout)) for name, one in candidates.items()}

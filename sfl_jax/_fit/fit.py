@@ -116,7 +116,7 @@ def fit(
             *(equation, kernel, penalty, stencil, filter, noise, solver),
             *(mesh, not caller_has_x64, bar.set_description_str, bar.update),
         )
-        is_stated = ode is not None or (learn is not None and len(learn) == 0)
+        is_stated = ode is not None or (learn is not None and np.size(learn) == 0)
         _check_request(request, ode, is_stated, is_auto, observe is not None or start is not None)
         if ode is not None:
             model = from_text(request, ode)

@@ -1,5 +1,6 @@
 """What `fit` chose and measured."""
 
+import itertools
 import textwrap
 
 import equinox as eqx
@@ -110,7 +111,8 @@ class Report(eqx.Module):
         lines += ["", f"{'noise':<{width}}{'measurement':>14}{'relative':>15}{'process':>12}"]
         levels = map(np.asarray, (self.measurement_noise, self.relative_noise, self.process_noise))
         measurement, relative, process = ([f"{x:.2g}" for x in level] for level in levels)
-        for k, name in enumerate(self.state_names):
-            first, second = (measurement[k], relative[k]) if k < len(relative) else ("-", "-")
-            lines.append(f"{name:<{width}}{first:>14}{second:>15}{(process + ['0'] * k)[k]:>12}")
+        rows = itertools.zip_longest(
+            self.state_names, measurement, relative, process, fillvalue="-"
+        )
+        lines += [f"{name:<{width}}{a:>14}{b:>15}{c:>12}" for name, a, b, c in rows]
         return "\n".join(lines + [f"\nWarning: {warning}" for warning in self.warnings])

@@ -31,7 +31,6 @@ class Posed(NamedTuple):
     """Attributes:
     data: With the law's outputs and inputs as its columns.
     names: Of the parameters.
-    unused: The columns that the law does not mention.
     """
 
     task: Task
@@ -39,11 +38,6 @@ class Posed(NamedTuple):
     data: Trajectories
     names: tuple[str, ...]
     state_names: tuple[str, ...]
-    unused: tuple[str, ...] = ()
-
-    @property
-    def seen(self) -> np.ndarray:
-        return ~np.isnan(self.task.course.ys)
 
 
 def pose_text(data: Trajectories, ode: ODE, noise: Noise | None) -> Posed:
@@ -70,8 +64,7 @@ def pose_text(data: Trajectories, ode: ODE, noise: Noise | None) -> Posed:
     per_run = tuple(k for k, parameter in enumerate(free.values()) if parameter.per_run)
     is_stated = np.array([key in ode.system.deviations for key in outputs])
     task, first = _posed(law, space, data, np.full(len(states), np.nan), noise, per_run, is_stated)
-    unused = tuple(key for key in columns if key not in (*outputs, *inputs))
-    return Posed(task, first, data, (*free,), states, unused)
+    return Posed(task, first, data, (*free,), states)
 
 
 def pose_code(

@@ -24,6 +24,8 @@ from .posing import count_states, pose_code, pose_text
 
 # A `known` with more numbers than this is a network, whose weights mean nothing one by one.
 _MOST_NAMED = 32
+# Past these sizes, it is only tuned with the learned part.
+_MOST_MEASURED, _MOST_STATES = 20_000, 12
 
 
 def from_text(request: Request, ode: ODE) -> Field:
@@ -42,11 +44,15 @@ def from_code(request: Request, observe: Any, start: Any) -> Field:
 
 def beside_learned(request: Request, learn: Callable[[Request], Field]) -> Field:
     """The arrays of `known` explain all that they can, and the learned part takes the rest."""
-    if not 0 < len(values_of(request.known)) <= _MOST_NAMED or request.hidden:
+    is_small = request.data.xs.size <= _MOST_MEASURED and request.states <= _MOST_STATES
+    if not (0 < len(values_of(request.known)) <= _MOST_NAMED and is_small) or request.hidden:
         return learn(request)
     request.announce("Fitting the known part")
     pose = _pose(request._replace(noise=None), None, None)
-    posed, fit, doubts = best_fit(request.data, pose, request.tick, is_complete=False)
+    try:
+        posed, fit, doubts = best_fit(request.data, pose, request.tick, is_complete=False)
+    except RuntimeError:  # Without the learned part, it may blow up from every start.
+        return learn(request)
     has_no_wishes = request._replace(known=None, learn=None).is_open and not request.positive
     if has_no_wishes and not misfit(posed, fit):
         model = _returned(request, posed, fit, doubts)
