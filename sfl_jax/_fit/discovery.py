@@ -116,7 +116,7 @@ def _by_the_engine(request: Request, recording: Recording, invariants: np.ndarra
     kernel, solver, states = request.kernel, request.solver, request.states
     coupled = _couples(recording, kernel, request.penalty, solver, len(invariants))
     prior = make_prior(recording, kernel, request.order, request.learn, invariants, coupled)
-    prior = prior._replace(must_be_equation=request.equation)
+    prior = prior._replace(must_be_equation=request.equation or isinstance(kernel, Terms))
     if isinstance(solver, LowRank):
         prior = prior._replace(rank=solver.rank)
     most_nodes = tuning_size(states, prior.weight_count(recording.scales.sample))
@@ -147,8 +147,7 @@ def _by_the_engine(request: Request, recording: Recording, invariants: np.ndarra
     # On a part of the data, the nodes must stay as the whole will have them.
     most_nodes = most_nodes if is_whole and coupled else None
     # The other candidates of a user's `Terms` hold the whole library.
-    equation = request.equation or isinstance(request.kernel, Terms)
-    choice = best_candidate(start, most_nodes, equation, simulated, request.announce)
+    choice = best_candidate(start, most_nodes, simulated, request.announce)
     if choice.entry is not None and choice.entry.finish is not None:
         model = _finished_rival(request, recording, choice.entry, choice.errors)
         if Doubt.MISFIT not in model.report.assessment.found:  # pyright: ignore[reportOptionalMemberAccess]
