@@ -99,7 +99,7 @@ def with_relative_noise(fit: Fit) -> Fit:
     for _ in range(3):
         ys, outputs, noise = fit.task.course.ys, fit.end.at.path.outputs, fit.member.noise
         absolute, relative = np.exp(noise.log_measurement), np.exp(noise.log_relative)  # pyright: ignore[reportArgumentType, reportCallIssue]
-        chosen = relative.copy()
+        levels, chosen = absolute.copy(), relative.copy()
         for k in np.flatnonzero(fit.task.is_learned):
             y, h = ys[..., k][fit.seen[..., k]], outputs[..., k][fit.seen[..., k]]
             size = np.sqrt(np.mean(y**2)) or 1.0
@@ -109,10 +109,13 @@ def with_relative_noise(fit: Fit) -> Fit:
             costs = len(y) * np.log(np.mean(misses**2, axis=1) + (_LEAST_NOISE * knees[-1]) ** 2)
             costs = (costs + np.log1p((y / knees) ** 2).sum(axis=1)) / 2
             costs[1:] += _RELATIVE_COST + 0.2 * np.arange(len(costs) - 1)
-            chosen[k] = absolute[k] / knees[costs.argmin(), 0]
-        if np.allclose(np.log(chosen), np.log(relative), atol=0.5):
+            # Scaled so that a typical value has its spread as its deviation, as before.
+            knee = knees[costs.argmin(), 0]
+            chosen[k] = np.hypot(absolute[k], relative[k] * size) / np.hypot(knee, size)
+            levels[k] = chosen[k] * knee
+        if np.allclose(np.log(chosen / levels), np.log(relative / absolute), atol=0.5):
             break
-        trial = fit.descended(noise=jax.device_get(Noise(absolute, relative=chosen)))
+        trial = fit.descended(noise=jax.device_get(Noise(levels, relative=chosen)))
         if not trial.end.at.cost < fit.end.at.cost:
             break
         fit = trial

@@ -61,7 +61,11 @@ class Covariance(eqx.Module):
 
         def placed(values: Array, start: Array) -> Array:
             row = jnp.zeros((coupled, (height + reach + width) * sources), values.dtype)
-            return lax.dynamic_update_slice_in_dim(row, values, start * sources, axis=1)
+            # Clipping the index would fail in a float64 island of a float32 program.
+            axes = lax.ScatterDimensionNumbers((0, 1), (), (1,))
+            return lax.scatter_add(
+                row, start[None] * sources, values, axes, mode="promise_in_bounds"
+            )
 
         # Copying each row's entries as one slice is ten times faster than selecting each.
         values = pad_axis(self.root.values, extra).reshape(

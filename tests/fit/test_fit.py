@@ -91,16 +91,19 @@ def test_x64_off_gives_the_same_model_and_it_exports(noise):
     xs = truth.runs(bumpy, **SHAPE)[1].reshape(-1, 2).astype(np.float32)
     ts, measured = truth.runs(bumpy, noise=noise, **SHAPE)
     ts = ts + 1e6  # Steps that float32 could not hold.
-    expected = error(sfl.fit(sfl.Trajectories(ts, measured)), bumpy, xs.astype(float))
+    kernel = None if noise else sfl.RBF()  # On clean data its weights cancel the most.
+    expected = error(
+        sfl.fit(sfl.Trajectories(ts, measured), kernel=kernel), bumpy, xs.astype(float)
+    )
     with jax.enable_x64(False):
-        model = sfl.fit(sfl.Trajectories(ts, measured))
+        model = sfl.fit(sfl.Trajectories(ts, measured), kernel=kernel)
         exported = jax.export.export(jax.jit(lambda x: model(x)))(xs)
         assert exported.call(xs).dtype == np.float32
         assert error(exported.call, bumpy, xs) == pytest.approx(expected, rel=1e-3)
         slope = jax.jit(jax.grad(lambda x: model(x)[1]))(xs[5])
         gradient = eqx.filter_grad(lambda m: m(xs[5])[1])(model)
-    gap = xs[5, 0] - xs[5, 1]
-    true_slope = [-1, 0] + 2 * gap * np.exp(-(gap**2)) * np.array([-1, 1])
+    a, b = xs[5]
+    true_slope = [-1, 0] - np.sin(a * b + a**2) / 2 * np.array([b + 2 * a, a])
     np.testing.assert_allclose(slope, true_slope, atol=0.2 if noise else 0.02)
     assert np.any(gradient.expansion.coefficients)
 

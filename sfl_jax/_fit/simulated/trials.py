@@ -122,16 +122,15 @@ class Trials(NamedTuple):
         entries = [self._entry(name, fit) for fit in fits]
 
         def peers(entry: Entry) -> list[Fit]:
+            """Itself first. What the training part found idle, all the data may need."""
             pairs = sorted(zip(fits, entries, strict=True), key=lambda pair: pair[1] is not entry)
-            return [
-                fit
-                for fit, other in pairs
-                if other is entry
-                or (
-                    not (entry.is_equation or other.is_equation)
-                    and other.error < _NEARLY * entry.error
-                )
+            if name == "sparse":
+                return [fit for fit, _ in pairs]
+            limit = 0 if entry.is_equation else _NEARLY * entry.error
+            others = [
+                fit for fit, other in pairs[1:] if other.error < limit and not other.is_equation
             ]
+            return [pairs[0][0], *others]
 
         return [
             e._replace(finish=functools.partial(self._finished, e, peers(e), groups))
@@ -141,14 +140,15 @@ class Trials(NamedTuple):
     def _finished(self, entry: Entry, fits: list[Fit], groups: np.ndarray) -> Field:
         """On all the data. The held-out runs' starts are found first, with the model as it is."""
         task = replace(fits[0].task, course=self.course(self.data, fits[0].task.law))
-        gain = float(fits[0].member.gain)
+        gain, trained = float(fits[0].member.gain), fits[0]
         fits = [Fit(task, fit.end).with_starts_found(max(gain, GAINS[0])) for fit in fits]
         unchanged, members = fits[0].with_starts_found(gain), [fit.member for fit in fits]
+        unchanged = unchanged if np.isfinite(unchanged.end.at.cost) else trained
         # Much data is not overfitted, so the steps are better spent on one.
         members, rounds = (members, ROUNDS) if is_batched(task) else (members[:1], 3 * ROUNDS)
         # A short while of nudging brings a path back that drifts off over the added samples.
         for trial_gain in (max(gain, GAINS[1] * (self.data.us is None)), *[gain] * rounds):
-            fits = self.descended(task, [m._replace(gain=trial_gain) for m in members]) or fits
+            fits = self.descended(task, [m._replace(gain=trial_gain) for m in members])
             members = [relevant(fit, groups) for fit in fits]
             if all(fit.end.gained < 0.01 * fit.redundancy for fit in fits) and trial_gain == gain:
                 break

@@ -205,7 +205,7 @@ class Variable:
         if self.link != Link.SINE:
             return 0.0
         if any(self.free[1:]):
-            return _ODD_COST * (1 + max(width - 0.5, 0) * len(kinds) / 2)
+            return _ODD_COST * ((len(kinds) > 1) + max(width - 0.5, 0) * len(kinds) / 2)
         return _ODD_COST * min(max(-1 - width, 0), 2)  # Too small an angle to bend its sine.
 
     def changes(self, features: Iterable[int]) -> np.ndarray:
