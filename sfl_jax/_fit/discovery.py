@@ -150,7 +150,8 @@ def _by_the_engine(request: Request, recording: Recording, invariants: np.ndarra
     choice = best_candidate(start, most_nodes, simulated, request.announce)
     if choice.entry is not None and choice.entry.finish is not None:
         model = _finished_rival(request, recording, choice.entry, choice.errors)
-        if Doubt.MISFIT not in model.report.assessment.found:  # pyright: ignore[reportOptionalMemberAccess]
+        assert model.report is not None and model.report.assessment is not None
+        if choice.name != "sparse" and Doubt.MISFIT not in model.report.assessment.found:
             return model
         # The engine tells process noise from that of the measurements, where shooting cannot.
         levels = as_dtype(noise_figures(choice, recording), model.scale.dtype)

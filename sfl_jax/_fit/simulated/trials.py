@@ -28,7 +28,7 @@ from ..law_model import (
     may_have_offsets,
     training_replay,
 )
-from ..polishing import Fit, relevant, with_enough_substeps, with_pooling
+from ..polishing import Fit, relevant, with_enough_substeps, with_pooling, with_relative_noise
 
 _STEPS_PER_TIMESCALE, _MOST_PARTS = 2.0, 8
 ROUND_STEPS, ROUNDS = 15, 8
@@ -157,6 +157,7 @@ class Trials(NamedTuple):
         fits = [f for f in fits if self._entry(entry.name, f).error < limit] or [unchanged]
         redundancy = min(fit.redundancy for fit in fits)
         fit = min(fits, key=lambda fit: _penalised_misfit(fit, redundancy))
+        fit = with_relative_noise(fit) if fit.redundancy == 1 and not gain else fit
         fit = with_enough_substeps(with_pooling(fit) if has_offsets(fit) else fit, ROUND_STEPS)[0]
         return self._model(entry, fit)
 
