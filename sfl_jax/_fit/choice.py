@@ -83,9 +83,8 @@ def best_candidate(
     # them can be held out.
     recording = smooth.layout.recording
     is_unsure = len(recording.guess) < _PLENTY_SAMPLES and recording.runs[-1] >= 2
-    has_misfit = (is_unsure and errors[name] > _MUCH_NOISE) or _misfit(
-        candidates[name]
-    ) > _SLIGHT_MISFIT
+    is_inexact = _misfit(candidates[name]) > _SLIGHT_MISFIT
+    has_misfit = is_inexact or (is_unsure and errors[name] > _MUCH_NOISE)
     if not (has_misfit or (is_doubtful and not equation)):
         return choice
 
@@ -97,6 +96,8 @@ def best_candidate(
     announce("Simulating")
     everyone = entries + (rivals(contest, choice) if has_misfit else [])
     best = winner(everyone)
+    if best.name == name and not is_inexact:  # Its own estimate knows the noise, and all the data.
+        best = best._replace(finish=None)
     errors = {entry.name: entry.error for entry in sorted(everyone, key=lambda e: -e.error)}
     if "contracting" in errors:
         own = [
