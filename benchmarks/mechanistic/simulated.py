@@ -117,10 +117,9 @@ def poor_starts(options):
 
 def coverage(options, draws=200):
     protocol, rng = protocols(options.data)[0], np.random.default_rng(options.seed)
-    found = [protocol.fit(protocol.draw(rng), np.ones(3)).parameters.values() for _ in range(draws)]
-    covered = [
-        [p.low < x < p.high for p, x in zip(each, protocol.truth, strict=True)] for each in found
-    ]
+    found = [protocol.fit(protocol.draw(rng), np.ones(3)).parameters for _ in range(draws)]
+    truth = protocol.entry["parameters"].items()
+    covered = [[each[k].low < x < each[k].high for k, x in truth] for each in found]
     header("Protocol", "Draws", *protocol.names)
     row(protocol.entry["name"], draws, *(f"{share:.1%}" for share in np.mean(covered, axis=0)))
 
@@ -132,12 +131,18 @@ def batch(options, fits=1000, looped=20):
         protocol.fit(protocol.draw(rng), np.ones(3)),
         np.stack([protocol.draw(rng) for _ in range(fits)]),
     )
-    guess, data = np.array([one.value for one in model.parameters.values()]), protocol.data(ys[0])
+    guess, data = (
+        np.array([model.parameters[k].value for k in protocol.names]),
+        protocol.data(ys[0]),
+    )
+    order = np.array([list(model.parameters).index(name) for name in protocol.names])
 
     @jax.jit
     @jax.vmap
     def refit(ys):
-        return sfl.refine(eqx.tree_at(lambda data: data.xs, data, ys[None]), model).law.values
+        return sfl.refine(eqx.tree_at(lambda data: data.xs, data, ys[None]), model).law.values[
+            order
+        ]
 
     def timed(fn):
         start = time.perf_counter()

@@ -38,7 +38,7 @@ from .parameters import NORMAL_95
 if TYPE_CHECKING:
     from .field import Field
 
-_TRACED_BUDGET, _MOST_BUDGET = 4, 64
+_TRACED_BUDGET, _MOST_BUDGET, _NUDGED_STEPS = 4, 64, 5
 
 
 def as_functions(field: "Field") -> tuple[Any, Any]:
@@ -184,8 +184,10 @@ def _refine(
         start = member._replace(
             gain=jnp.maximum(gain, member.gain * 0 + habits.gain), damping=0 * gain
         )
-        tolerance = jnp.where(gain > 0, 1.0, float(jnp.finfo(gain.dtype).eps) ** 0.8)
-        end = descend_one(*constant((task, start)), steps, tolerance)
+        tolerance = jnp.where(gain > 0, 1.0, float(jnp.finfo(gain.dtype).eps) ** 0.6)
+        end = descend_one(
+            *constant((task, start)), jnp.where(gain > 0, _NUDGED_STEPS, steps), tolerance
+        )
         return end.member, end.is_done & jnp.isfinite(end.at.cost)
 
     found, converged = jax.lax.scan(stage, constant(first), jnp.asarray([0.5, 0], data.xs.dtype))

@@ -155,7 +155,8 @@ def test_process_noise_is_learned():
             x = x + 0.003 * truth.pendulum(x) + [0, 0.1 * 0.003**0.5 * rng.standard_normal()]
         xs.append(x)
     measured = np.array(xs) + 0.005 * rng.standard_normal((160, 2))
-    report = sfl.fit(sfl.Trajectories(0.15 * np.arange(160), measured)).report
+    data = sfl.Trajectories(0.15 * np.arange(160), measured)
+    report = sfl.fit(data, kernel=sfl.RBF() + sfl.Polynomial(1)).report
     assert report.process_noise[1] == pytest.approx(0.1, rel=0.25)
     assert report.process_noise[0] < 0.02
 
