@@ -41,9 +41,7 @@ def inflation(fit: Fit) -> tuple[float, float]:
 def intervals(fit: Fit, named: int, profiles: bool = True) -> Intervals:
     """Of the first `named` parameters, in the coordinates of the search."""
     (factor, quantile), space, point = inflation(fit), fit.task.space, fit.member.shared
-    covariance = fit.covariance().shared
-    if not np.all(np.diag(covariance) >= 0):  # Rounding has swamped the loosest directions.
-        covariance = fit.covariance(damping=1e-10 * np.abs(fit.end.at.normal).max()).shared
+    covariance = _positive_covariance(fit)
     # A plain parameter may have ended far from the size of its guess.
     units = np.where(space.is_log, 1, np.maximum(np.abs(point), 1))
     variances, directions = np.linalg.eigh(covariance / units / units[:, None])
@@ -69,6 +67,18 @@ def intervals(fit: Fit, named: int, profiles: bool = True) -> Intervals:
         ]
     bounds = point[:named] + np.array([[-1], [1]]) * widths
     return Intervals(root, bounds, is_profiled, groups.reshape(named).astype(int))
+
+
+def _positive_covariance(fit: Fit) -> np.ndarray:
+    """With the least damping that keeps rounding from swamping the loosest directions."""
+    largest = float(np.abs(fit.end.at.normal).max(initial=0))
+    for share in (0, *np.logspace(-14, 0, 8)):
+        covariance = fit.covariance(damping=share * largest).shared
+        if np.isfinite(covariance).all() and np.all(np.diag(covariance) >= 0):
+            return covariance
+    raise RuntimeError(
+        "The fit is too sensitive to its parameters for standard errors. Fit shorter runs."
+    )
 
 
 def _profile_widths(
