@@ -118,8 +118,7 @@ def stored_classes():
                 *kind.__subclasses__(),
                 *(f.type for f in kind.__dataclass_fields__.values()),
             ]
-    concrete = (cls for cls in found if "Abstract" not in cls.__name__)
-    return sorted([cls.__name__, *sorted(schema.field_names(cls))] for cls in concrete)
+    return {cls for cls in found if "Abstract" not in cls.__name__}
 
 
 if __name__ == "__main__":
@@ -131,4 +130,5 @@ if __name__ == "__main__":
         save(folder / f"{name}.sfl", model)
         expected[name] = predict(model).tolist()
     (folder / "predictions.json").write_text(json.dumps(expected) + "\n")
-    (folder / "classes.txt").write_text("".join(" ".join(row) + "\n" for row in stored_classes()))
+    rows = sorted([name, *sorted(kind.fields)] for name, kind in schema.KINDS.items())
+    (folder / "kinds.txt").write_text("".join(" ".join(row) + "\n" for row in rows))

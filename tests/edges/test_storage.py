@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import pickle
@@ -254,42 +255,43 @@ def test_a_wrong_header_under_a_right_checksum_loads_or_is_refused(path):
 def test_only_the_librarys_classes_are_built(path, name):
     header = {"model": {"class": name, "fields": {"width": 1}}, "rates": None}
     container.write(path, 1, header, b"")
-    with pytest.raises(ValueError, match=f"no class {name}"):
+    with pytest.raises(ValueError, match=f"no entry {name.lower()}"):
         load(path)
 
 
 def test_a_migration_brings_an_old_file_up_to_date(path, monkeypatch):
     _, text, arrays = container.read(sample("exact"))
     container.write(path, 1, json.loads(text.replace(b'"RBF"', b'"Gaussian"')), arrays)
-    renamed = [lambda name, fields: ("RBF" if name == "Gaussian" else name, fields)]
+    renamed = [lambda name, fields: ("rbf" if name == "gaussian" else name, fields)]
     monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, *renamed])
     assert eqx.tree_equal(load(path), load(sample("exact")))
 
 
-def recorded_classes(version):
-    return [row.split() for row in (FOLDER / f"v{version}/classes.txt").read_text().splitlines()]
-
-
 @pytest.mark.parametrize("version", range(1, schema.current_version() + 1))
-def test_no_stored_class_changes_without_a_migration(version):
-    today, ones = schema.library_classes(), np.ones((2,), int)
-    for name, *fields in recorded_classes(version):
-        signature = schema.signature(
-            *schema.migrated(name, {f: ones[0] if f == "chosen" else ones for f in fields}, version)
-        )
-        assert signature in today, f"{name} has changed: append to `schema.MIGRATIONS`."
+def test_no_kind_changes_without_a_migration(version):
+    ones = np.ones((2,), int)
+    for name, *keys in map(str.split, (FOLDER / f"v{version}/kinds.txt").read_text().splitlines()):
+        values = {key: ones[0] if key == "chosen" else ones for key in keys}
+        name, values = schema.migrated(name, values, version)
+        assert values.keys() == schema.KINDS[name].fields.keys(), "Append to `schema.MIGRATIONS`."
 
 
-def test_every_stored_class_is_on_record():
-    recorded = recorded_classes(schema.current_version())
-    new = [" ".join(row) for row in samples.stored_classes() if row not in recorded]
-    assert not new, "Add these lines to classes.txt, so that changes to them are caught."
-    for file in (FOLDER / f"v{schema.current_version()}").glob("*.sfl"):
-        header = json.loads(container.read(file)[1])
-        held = {node[key] for node, key in entries(header) if key == "class"}
-        assert held <= {row[0] for row in recorded}
+def test_every_stored_class_has_a_kind_with_all_its_fields():
+    classes = schema.library_classes()
+    assert len(classes) == len(set(filter(schema.is_library_class, schema.subclasses(eqx.Module))))
+    listed = {classes[kind.class_name]: set(kind.fields.values()) for kind in schema.KINDS.values()}
+    for cls in samples.stored_classes() | listed.keys():
+        assert listed.get(cls) == {f.name for f in dataclasses.fields(cls)}, "Mend kinds.toml."
 
 
-def test_no_two_classes_look_alike_in_a_file():
-    library = set(filter(schema.is_library_class, schema.subclasses(eqx.Module)))
-    assert set(schema.library_classes().values()) == library
+def test_renaming_a_class_and_its_fields_leaves_the_file_as_it_was(path, monkeypatch):
+    class Ridge(eqx.Module):
+        strength: jax.Array
+
+    Ridge.__module__ = "sfl_jax._renamed"
+    save(path, sfl.Tikhonov(0.5))
+    before = path.read_bytes()
+    monkeypatch.setitem(schema.KINDS, "tikhonov", schema.Kind("Ridge", {"log_lam": "strength"}))
+    assert load(path).strength == np.log(0.5)
+    save(path, load(path))
+    assert path.read_bytes() == before

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._models import Field
 from ..._numerics.trees import as_module
-from .schema import is_stored, library_classes, migrated, signature
+from .schema import KINDS, is_stored, library_classes, migrated
 
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -51,7 +51,10 @@ class Decoder:
                 return list(map(self.decode, items))
             case {"dict": dict(items)}:
                 return self._values(items)
-            case {"class": str(name), "fields": dict(fields)}:
+            case {"kind": str(name), "values": dict(fields)} | {
+                "class": str(name),
+                "fields": dict(fields),
+            }:
                 return self._module(*migrated(name, self._values(fields), self.version))
             case {"user": str(keyword), "leaves": dict(leaves)}:
                 return self._users_part(keyword, node, self._values(leaves))
@@ -68,13 +71,12 @@ class Decoder:
         return array.copy()
 
     def _module(self, name: str, fields: dict[str, Any]) -> Any:
-        cls = self.classes.get(signature(name, fields))
-        if cls is None:
-            raise ValueError(f"this release has no class {signature(name, fields):.300}")
+        if name not in KINDS or fields.keys() != KINDS[name].fields.keys():
+            raise ValueError(f"this release has no entry {f'{name} with {sorted(fields)}':.300}")
         # Constructors take other arguments than the fields, such as values for their logarithms.
-        module = object.__new__(cls)
-        for field, value in fields.items():
-            object.__setattr__(module, field, value)
+        module = object.__new__(self.classes[KINDS[name].class_name])
+        for key, field in KINDS[name].fields.items():
+            object.__setattr__(module, field, fields[key])
         x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
         if isinstance(module, Field) and module.expansion.coefficients.dtype == np.float64:
             return module if x64 else module.narrowed()

@@ -13,7 +13,7 @@ from ..._models import Field
 from ..._numerics.trees import Function
 from ..._solvers import AbstractSolver
 from ..._stencils import AbstractStencil
-from .schema import field_names, is_stored
+from .schema import KINDS, is_stored, kind_of
 
 _ROLES = {
     AbstractKernel: "kernel",
@@ -37,7 +37,7 @@ class Encoder:
         return self._users_part(tree, "like")
 
     def encode(self, value: Any, place: str = "") -> Any:
-        """`place` is the name of the field that holds `value`."""
+        """`place` is the key that holds `value`."""
         if isinstance(value, np.integer | np.bool_) and place:  # Such as a static count from NumPy.
             value = value.item()
         if eqx.is_array(value):  # First, because NumPy's float64 is also a `float`.
@@ -65,14 +65,14 @@ class Encoder:
             # One form on disk, whatever the x64 setting of the program that saves.
             with jax.enable_x64(True):
                 module = _on_host(module).widened()
-        fields = {}
-        for name in field_names(module):
+        kind, values = kind_of(module), {}
+        for key, name in KINDS[kind].fields.items():
             if isinstance(module, Terms) and name == "custom":
                 terms = zip(module.custom, module.custom_names, strict=True)
-                fields[name] = {"tuple": [self._users_part(f, name, item) for f, item in terms]}
+                values[key] = {"tuple": [self._users_part(f, key, item) for f, item in terms]}
             else:
-                fields[name] = self.encode(getattr(module, name), name)
-        return {"class": type(module).__name__, "fields": fields}
+                values[key] = self.encode(getattr(module, name), key)
+        return {"kind": kind, "values": values}
 
     def _keyword(self, part: Any, place: str) -> str:
         """Copies of one function or module share a keyword. Others in the same role get numbers."""
