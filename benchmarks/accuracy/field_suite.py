@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .case import SFL, Case, timed
-from .peers import gp_on_derivatives, neural_ode, plain_kernel, sindy
+from .peers import gp_on_derivatives, neural_ode, operon, plain_kernel, sindy
 from .truth import integrate, parse_field
 
 NOISE_PERCENTS = {"field": (0, 1, 5), "held_out": (0, 1, 5), "textbook": (2,), "standard": (2,)}
@@ -20,7 +20,7 @@ TUNED_PEERS = {
     "gp_on_derivatives": gp_on_derivatives.candidates,
     "plain_kernel": plain_kernel.candidates,
 }
-PEERS = (*TUNED_PEERS, "neural_ode")
+PEERS = (*TUNED_PEERS, "neural_ode", "operon")
 
 
 def fit(ts, xs):
@@ -81,12 +81,18 @@ def score_neural_ode(problem, seed):
     }
 
 
+def score_operon(problem):
+    field, seconds = timed(operon.best_field, *problem)
+    return {"error": problem.error(field), "seconds": seconds}
+
+
 def make_case(system, noise_percent, seed):
     problem = cache(partial(draw_problem, system, noise_percent, seed))
     methods = {SFL: lambda: score_sfl(problem())}
     for name, candidates in TUNED_PEERS.items():
         methods[name] = lambda candidates=candidates: score_tuned_peer(candidates, problem())
     methods["neural_ode"] = lambda: score_neural_ode(problem(), seed)
+    methods["operon"] = lambda: score_operon(problem())
     return Case(f"{system['name']}-noise{noise_percent}", seed, methods)
 
 
