@@ -1,58 +1,83 @@
-"""The port-Hamiltonian kernel, with R learned, against the same kernels without structure."""
+"""What stating true port-Hamiltonian structure gains over the default fit, on the same draws."""
 
+import jax.numpy as jnp
 import numpy as np
+from scipy.stats import gmean
 
 import sfl_jax as sfl
-from sfl_jax._kernels.hamiltonian import energy_prior
+from sfl_jax.reference import System
 
 from .draws import training_and_fresh
 
-
-class Shared(sfl.AbstractKernel):
-    """One kernel for all outputs, where `fit` would give each its own length scales."""
-
-    kernel: sfl.AbstractKernel
-
-    def gram(self, a, b):
-        return self.kernel.gram(a, b)
-
-    def scaled_to(self, scales):
-        return Shared(self.kernel.scaled_to(scales.with_amplitude(np.mean(scales.amplitude))))
+COLUMNS = ("System", "Default", "J", "Ratio", "J and R", "Ratio", "Worst damping error")
 
 
-DAMPING = {"mass_spring": 0.1, "pendulum": 0.15, "duffing": 0.2}
-J = [[0.0, 1.0], [-1.0, 0.0]]
-COLUMNS = ("Kernel", *DAMPING)
+def henon_heiles(x, y, p, q):
+    return p, q, -x - 2 * x * y, -y - x**2 + y**2
 
 
-def kernels():
-    return {
-        "RBF, shared": Shared(sfl.RBF()),
-        "RBF, per output": sfl.RBF(),
-        "sum, per output": energy_prior(2),
-        "port-Hamiltonian RBF": sfl.PortHamiltonian(J, kernel=sfl.RBF()),
-        "port-Hamiltonian sum": sfl.PortHamiltonian(J),
-    }
+def two_generators(a, b, v, w):
+    link = 0.7 * jnp.sin(a - b)
+    return v, w, 0.5 - 1.2 * jnp.sin(a) - link - 0.15 * v, 0.3 - 0.9 * jnp.sin(b) + link - 0.1 * w
 
 
-def measure(kernel, name, seed, samples):
-    """The field error and, if the kernel learns it, the relative error of the damping."""
-    system = sfl.reference.SYSTEMS[name]
+def two_springs(x, y, p, q):
+    link = 0.8 * (x - y)
+    return p, q / 2, -x - 0.5 * x**3 - link - 0.1 * p, link - 0.6 * y
+
+
+def morse(x, p):
+    return p, 2 * (jnp.exp(-2 * x) - jnp.exp(-x)) - 0.1 * p
+
+
+# Each with the friction on its momenta.
+SYSTEMS = {
+    "mass_spring": (sfl.reference.mass_spring, [0.1]),
+    "pendulum": (sfl.reference.pendulum, [0.15]),
+    "duffing": (sfl.reference.duffing, [0.2]),
+    "saturating_spring": (
+        System(lambda x, p: (p, -jnp.tanh(2 * x) - 0.2 * p), (-2, -1), (2, 1), 12),
+        [0.2],
+    ),
+    "morse": (System(morse, (-0.4, -0.6), (1.2, 0.6), 10), [0.1]),
+    "driven_pendulum": (sfl.reference.driven_pendulum, [0.15]),
+    "henon_heiles": (System(henon_heiles, (-0.25,) * 4, (0.25,) * 4, 12), [0, 0]),
+    "two_generators": (
+        System(two_generators, (-0.8, -0.8, -0.6, -0.6), (1.5, 1.5, 0.6, 0.6), 12),
+        [0.15, 0.1],
+    ),
+    "two_springs": (System(two_springs, (-1.5,) * 4, (1.5,) * 4, 12), [0.1, 0]),
+}
+
+
+def matrices(friction):
+    J = np.kron([[0.0, 1.0], [-1.0, 0.0]], np.eye(len(friction)))
+    return J, np.diag(np.pad(np.array(friction, float), (len(friction), 0)))
+
+
+def measure(name, seed, samples):
+    """The field errors with nothing, `J`, and both stated; and the largest error in a learned R."""
+    system, friction = SYSTEMS[name]
     data, fresh = training_and_fresh(name, system, seed, runs=3, samples=samples, noise=0.03)
-    model = sfl.fit(data, kernel=kernel)
-    damping = model.kernel.R[1, 1] if isinstance(kernel, sfl.PortHamiltonian) else np.nan
-    return sfl.reference.field_error(model, system, fresh), abs(damping / DAMPING[name] - 1)
+    J, R = matrices(friction)
+    kernels = None, sfl.PortHamiltonian(J), sfl.PortHamiltonian(J, R)
+    models = [sfl.fit(data, kernel=kernel) for kernel in kernels]
+    errors = [sfl.reference.field_error(model, system, fresh) for model in models]
+    return *errors, np.abs(models[1].kernel.R - R).max()
 
 
 def rows(seeds, samples=64):
-    for label, kernel in kernels().items():
-        results = np.array(
-            [[measure(kernel, name, seed, samples) for seed in seeds] for name in DAMPING]
-        )
-        errors = np.exp(np.log(results[..., 0]).mean(axis=1))
-        yield label, *(f"{error:.4f}" for error in errors)
-        if isinstance(kernel, sfl.PortHamiltonian):
-            yield "its worst damping error", *(f"{x:.1%}" for x in results[..., 1].max(axis=1))
+    def row(name, default, learned, given, damping):
+        errors = (f"{default:.4f}", f"{learned:.4f}", f"{learned / default:.2f}", f"{given:.4f}")
+        return name, *errors, f"{given / default:.2f}", f"{damping:.4f}"
+
+    everything = []
+    for name in SYSTEMS:
+        results = np.array([measure(name, seed, samples) for seed in seeds])
+        everything += list(results)
+        yield row(name, *gmean(results[:, :3]), results[:, 3].max())
+    results = np.array(everything)
+    yield row("all", *gmean(results[:, :3]), results[:, 3].max())
 
 
 def scarce_rows(seeds):

@@ -117,6 +117,8 @@ def _by_the_engine(request: Request, recording: Recording, invariants: np.ndarra
     coupled = _couples(recording, kernel, request.penalty, solver, len(invariants))
     prior = make_prior(recording, kernel, request.order, request.learn, invariants, coupled)
     prior = prior._replace(must_be_equation=request.equation or isinstance(kernel, Terms))
+    if request.positive and request.known is None:
+        prior = prior.kept_positive(recording.measured)
     if isinstance(solver, LowRank):
         prior = prior._replace(rank=solver.rank)
     most_nodes = tuning_size(states, prior.weight_count(recording.scales.sample))

@@ -8,17 +8,23 @@ import numpy as np
 from .._data import Trajectories
 from .._engine.evidence import solved_about
 from .._filters import AbstractFilter
+from .._kernels import DerivedTerms
 from .._kernels.polynomial import monomial_factors
 from .._models import CANDIDATES, Field, Positivity, Recipe, Report
+from .._models.lawful_equations import potential_names
 from .._numerics.trees import replace
 from .._solvers import AbstractSolver, LowRank
+from .._symbolic import quoted
 from .all_data import AllData, Tally
 from .candidate import Candidate
 from .choice import Choice
-from .padding import padded_expansion, padded_posterior, whole_kernel
+from .padding import padded_expansion, padded_posterior, terms_of, whole_kernel
 from .recording import Recording
 from .shape_fitting import without_slope_columns
+from .terms.certainty import certainty
 from .tuning import noise_shares, noise_units
+
+_BYTES_PER_STATE = 1024
 
 
 def finished_model(
@@ -146,6 +152,20 @@ def noise_figures(choice: Choice, recording: Recording) -> dict[str, np.ndarray]
     }
 
 
+def _certainty(best: Candidate, states: tuple[str, ...], inputs: tuple[str, ...]) -> np.ndarray:
+    """As bytes of a fixed number, so that two fits of one shape have one structure."""
+    prior, text, size = best.prior, "", _BYTES_PER_STATE * len(states)
+    if isinstance(terms := terms_of(prior.inner(best.hyper.kernel)), DerivedTerms):
+        leads = np.argmax(
+            (prior.directions == 1) & (np.count_nonzero(prior.directions, 1) == 1)[:, None], 0
+        )
+        rates = [f"d{quoted(states[k])}/dt" for k in leads]
+        labels = [*potential_names(best.hyper.kernel, states + inputs), *rates, *rates]
+        text = certainty(terms, labels[: len(terms.weights)], states + inputs)
+    code = text.encode() if len(text.encode()) <= size else text.encode()[: size - 3] + b"..."
+    return np.frombuffer(code.ljust(size, b"\0"), np.uint8)
+
+
 def _report(
     choice: Choice, recording: Recording, tally: Tally, data: Trajectories, names: tuple[str, ...]
 ) -> Report:
@@ -166,6 +186,7 @@ def _report(
         "lowered": tally.lowered,
         "gaps": recording.gaps,
         "outliers": tally.outliers,
+        "terms": _certainty(best, names, data.input_names),
     } | noise_figures(choice, recording)
     return Report(
         **{name: np.asarray(figure) for name, figure in figures.items()},

@@ -20,6 +20,7 @@ from .discovery import learned_model, with_chosen_hidden
 from .progress import progress_bar
 from .request import STRUCTURE, Request
 from .stated.routes import beside_learned, from_code, from_text
+from .terms.laws import takes_terms
 from .threads import one_blas_thread
 
 MOST_STATES = 100
@@ -148,7 +149,8 @@ def _check_request(
     if not is_stated:
         if request.noise is not None:
             request.noise.check_states(request.states)
-        if request.equation and not isinstance(request.kernel, Terms | None):
+        has_terms = isinstance(request.kernel, Terms | None) or takes_terms(request.kernel)
+        if request.equation and not has_terms:
             raise ValueError(
                 "`equation=True` needs terms to select: leave `kernel` out, or use `Terms`."
             )

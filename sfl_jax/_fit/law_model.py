@@ -211,6 +211,7 @@ def _report(
         "nodes": np.count_nonzero(fit.task.course.steps) * fit.task.integrator.substeps,
         "lowered": 0,
         "gaps": 0,
+        "terms": np.zeros(0, np.uint8),
         "outliers": np.sum(np.asarray(heavy_tails.weights(fit.squares(at.misses))) < 0.5),
     }
     return Report(

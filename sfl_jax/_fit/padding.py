@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import AbstractKernel, DerivedTerms, Gated, Sum
+from .._kernels import AbstractKernel, DerivedTerms, Gated, Sum, lawful_part
 from .._numerics.trees import replace
 from .._solvers import Expansion
 from .._solvers.low_rank import LowRankPosterior
@@ -19,16 +19,24 @@ def _has_both(inner: Any) -> bool:
 
 
 def terms_of(inner: Any) -> Any:
-    """A sparse candidate's kernel without its remainder."""
+    """A sparse candidate's kernel without its remainder, or the law around it."""
+    if (part := lawful_part(inner)) is not None:
+        return part.law.kernel
     return inner.parts[-1] if _has_both(inner) else inner
 
 
 def gates_of(inner: Any) -> np.ndarray:
     """How much of the smooth kernel each output of a sparse candidate keeps."""
-    return np.asarray(inner.parts[0].gate) if _has_both(inner) else np.zeros(len(inner.weights))
+    return (
+        np.asarray(inner.parts[0].gate)
+        if _has_both(inner)
+        else np.zeros(len(terms_of(inner).weights))
+    )
 
 
 def with_terms(inner: Any, terms: DerivedTerms) -> AbstractKernel:
+    if (part := lawful_part(inner)) is not None:
+        return replace(inner, drift=replace(part, law=replace(part.law, kernel=terms)))
     return Sum((inner.parts[0], terms)) if _has_both(inner) else terms
 
 
@@ -50,10 +58,12 @@ def _first_weight(own: Expansion, prior: Prior) -> tuple[int, int]:
 
 
 def padded_expansion(own: Expansion, prior: Prior) -> Expansion:
-    if prior.no_terms is None:
+    coefficients = own.coefficients
+    if prior.no_terms is not None:
+        (first, whole), size = _first_weight(own, prior), coefficients.shape[1]
+        coefficients = np.pad(coefficients, ((0, 0), (first, whole - first - size), (0, 0)))
+    elif lawful_part(own.kernel) is None:
         return own
-    (first, whole), size = _first_weight(own, prior), own.coefficients.shape[1]
-    coefficients = np.pad(own.coefficients, ((0, 0), (first, whole - first - size), (0, 0)))
     # The rivals took no part in the fit, so their weights have a mean of zero and their prior.
     inner = prior.inner(whole_kernel(own.kernel, prior))
     kernel = prior.with_inner(with_terms(inner, terms_of(inner).with_rivals_on()))

@@ -23,6 +23,7 @@ from .._kernels.structure import output_amplitudes
 from .._models import Baseline
 from .._numerics.trees import replace
 from .recording import Recording
+from .terms.laws import Law, takes_terms
 from .terms.library import DefaultLibrary, ListedLibrary
 
 # Refinement solves for all outputs at once, so this bounds centres times outputs.
@@ -58,6 +59,14 @@ class Prior(NamedTuple):
 
     def with_inner(self, inner: AbstractKernel) -> AbstractKernel:
         return replace(self.kernel, kernel=inner) if self.is_projected else inner
+
+    def kept_positive(self, measured: int) -> "Prior":
+        """With a search that avoids equations which would take a measured state below zero."""
+        if self.no_terms is None or not isinstance(self.library, DefaultLibrary):
+            return self
+        rows = enumerate(self.directions[:measured])
+        own = ((int(x.argmax()), k) for k, x in rows if np.count_nonzero(x) == 1 and x.max() == 1)
+        return self._replace(library=self.library._replace(positive=tuple(own)))
 
     def weight_count(self, points: Points) -> int:
         """That each equation involves."""
@@ -108,6 +117,9 @@ def make_prior(
     library = DefaultLibrary(scales, outputs) if kernel is None else None
     if isinstance(inner, Terms):
         library = ListedLibrary(inner)
+    if takes_terms(kernel) and not is_projected:
+        law = Law.of(cast(Any, inner), scales)
+        library = DefaultLibrary(scales._replace(affine=True), len(law.amplitude), law)
     variables = states if scales.affine else len(scales.spread)
     columns = (outputs if coupled else 4) * (1 + len(scales.spread) - variables)
     return Prior(
@@ -116,7 +128,9 @@ def make_prior(
         directions=directions,
         amplitude=amplitude,
         library=library,
-        no_terms=library.empty() if isinstance(library, DefaultLibrary) else None,
+        no_terms=library.empty()
+        if isinstance(library, DefaultLibrary) and kernel is None
+        else None,
         is_projected=is_projected,
         rank=max(min(32 * variables, 160, _MOST_WEIGHTS // columns), 32),
         units=units,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .._kernels import AbstractKernel
+from .._kernels.hamiltonian import learns_damping
 from .._numerics.trees import replace
 from .candidate import Candidate
 from .shape_fitting import with_final_parameters, with_fitted_parameters
@@ -26,9 +27,21 @@ def sparse_candidate(smooth: Candidate, earlier: Candidate | None = None) -> Can
     # Plain terms first: they are robust to a poor start, and often all that is needed.
     selected, _ = select(smooth, smooth, None, _SEARCH_NOISE[0])
     assert selected is not None
-    best = _tried(smooth, smooth, selected)
+    plain = _tried(smooth, smooth, selected)
+    best = _searched(plain, smooth, smooth.score if prior.units is None else np.inf)
+    if earlier is None or not np.isfinite(earlier.score):
+        return best
+    found = [best, refined(replace(earlier, layout=smooth.layout, states=smooth.states))]
+    if best.terms_cost != plain.terms_cost and _runs_out(smooth):
+        found.append(_searched(_saturating(smooth, plain), smooth, np.inf))
+    return min(found, key=lambda candidate: candidate.score)
+
+
+def _searched(best: Candidate, smooth: Candidate, bar: float) -> Candidate:
+    """Each round is about the best terms if they score below `bar`, or else about `smooth`."""
+    prior = smooth.prior
     for level in _SEARCH_NOISE:
-        about = best if best.score < (smooth.score if prior.units is None else np.inf) else smooth
+        about = best if best.score < bar else smooth
         explains = about is best and _leaves_only_noise(best)
         selected, doubted = select(about, smooth, prior.inner(best.hyper.kernel), level, explains)
         if about.noise_share > level / 3:  # Otherwise its rivals are close only by pretence.
@@ -38,10 +51,30 @@ def sparse_candidate(smooth: Candidate, earlier: Candidate | None = None) -> Can
             best = trial
         elif about.noise_share > level / 3 or best.noise_share < _EXACT:
             break  # A lower level would find nothing new.
-    if earlier is None or not np.isfinite(earlier.score):
-        return best
-    moved = replace(earlier, layout=smooth.layout, states=smooth.states)
-    return min(best, refined(moved), key=lambda candidate: candidate.score)
+    return best
+
+
+def _runs_out(smooth: Candidate) -> bool:
+    """Whether a positive state spends a good part of the time within its noise of zero."""
+    recording = smooth.layout.recording
+    least, low = np.quantile(smooth.states[smooth.layout.position], [0, 0.1], axis=0)
+    reach = 3 * smooth.noise_share * recording.spread
+    return bool(np.any((least > -reach) & (low < reach / 3)))
+
+
+def _saturating(smooth: Candidate, plain: Candidate) -> Candidate:
+    """A start in rates `x / (K + x)`, which stop when a state runs out.
+
+    The smooth model misses their steep slope at zero. About its Jacobians they would pass the noise
+    in that state on to the rates, and lose to flatter forms. Process noise hides that.
+    """
+    recording = smooth.layout.recording
+    shares = noise_shares(smooth.hyper.noise, recording)
+    shares[1] = np.maximum(shares[1], smooth.noise_share)
+    loose = smooth.with_hyper(noise=noise_from_shares(shares, recording))
+    previous = smooth.prior.inner(plain.hyper.kernel)
+    selected, _ = select(loose, loose, previous, _SEARCH_NOISE[0], saturations_only=True)
+    return plain if selected is None else _tried(smooth, smooth, selected)
 
 
 def with_finer_nodes(sparse: Candidate, most_nodes: int | None) -> Candidate:
@@ -90,7 +123,10 @@ def refined(trial: Candidate, kernel: bool = False, rounds: int = 2) -> Candidat
     for _ in range(rounds):
         if not np.isfinite(trial.score):
             break
-        before, trial = trial, trial.improved(settle, 10, kernel)
+        before, trial = (
+            trial,
+            trial.improved(settle, 10, kernel or learns_damping(trial.hyper.kernel)),
+        )
         if before.score - trial.score < 15 * trial.negligible:
             break
     return with_final_parameters(trial)

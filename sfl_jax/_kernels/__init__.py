@@ -7,6 +7,7 @@ from .derived import DerivedTerms
 from .draws import Normals, beyond_centres, normals_from
 from .gradients import CurlFree, DivergenceFree
 from .hamiltonian import PortHamiltonian, energy_kernel, has_energy
+from .lawful import LawfulTerms, lawful_part
 from .polynomial import Polynomial
 from .selected import SelectedTerms
 from .stationary import RBF, Matern, Periodic
@@ -26,6 +27,7 @@ __all__ = [
     "Equivariant",
     "Features",
     "Gated",
+    "LawfulTerms",
     "Matern",
     "Normals",
     "Periodic",
@@ -45,6 +47,7 @@ __all__ = [
     "combine",
     "energy_kernel",
     "has_energy",
+    "lawful_part",
     "normals_from",
     "sections",
 ]

@@ -60,7 +60,7 @@ class _RandomFunctions(AbstractKernel):
         if isinstance(kernel, Sum | Product):
             return kernel.gram(a, b)
         if isinstance(kernel, Symmetrised):
-            return kernel.averaged(lambda a: as_matrix(kernel.kernel.gram(a, b), states), a)
+            return kernel.applied(lambda a: as_matrix(kernel.kernel.gram(a, b), states), a)
         if isinstance(kernel, ControlAffine):
             drift, gain = (
                 part.gram(a.without_inputs(), b.without_inputs())

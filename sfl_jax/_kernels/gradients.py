@@ -61,6 +61,14 @@ class Gradients(AbstractKernel):
         slopes = _slopes(lambda b: self.kernel.gram(a, b).reshape(-1, len(a), len(b)), b)
         return jnp.sum(slopes[..., None] * self.coupling(b)[:, :, None], axis=0)
 
+    def potential_features(self, points: Points, centres: Points) -> Features:
+        return self.kernel.features(points, centres)
+
+    def applied(self, fn: Callable[[Points], Array], points: Points) -> Float[Array, "points n _"]:
+        """The fields of potentials that `fn` lays out as `(points, potentials, fields)`."""
+        coupling = self.coupling(points).swapaxes(1, 2)
+        return jnp.sum(coupling[..., None] * _slopes(fn, points)[:, :, :, None], axis=(0, 2))
+
     _with_more_variance = with_more_variance_in_parts
 
     def gram(self, a: Points, b: Points) -> Array:
@@ -81,12 +89,12 @@ class Gradients(AbstractKernel):
         return 0
 
     def scaled_to(self, scales: Scales) -> Self:
-        heights = _heights(self.coupling, scales.sample, scales.spread, scales.amplitude)
+        heights = potential_heights(self.coupling, scales.sample, scales.spread, scales.amplitude)
         return replace(self, kernel=self.kernel.scaled_to(scales._replace(amplitude=heights)))
 
 
 @compiled
-def _heights(
+def potential_heights(
     coupling: Callable[[Points], Coupling], sample: Points, spread: Any, amplitude: Any
 ) -> Float[Array, "*potentials"]:
     """How much each potential must vary to give the rows that it feeds this amplitude."""

@@ -17,6 +17,7 @@ from .arrays import Features, Points, Scales
 from .base import AbstractKernel, Sum
 from .constrained import AbstractConstrained, kernel_or_default
 from .gradients import Coupling, Gradients
+from .lawful import LawfulTerms
 from .parts import Silent, map_parts, walk
 from .polynomial import Polynomial
 from .stationary import RBF
@@ -32,6 +33,11 @@ _FIRST_DAMPING = 0.03
 # A linear oscillator moves the same however its damping is split between position and momentum.
 # Friction acts on momenta, so positions start with this much less.
 _POSITION_SHARE = 1e-3
+
+
+def are_positions(exchange: Any) -> Any:
+    """For values of `J` at some points: the states whose rows of it are positive."""
+    return (exchange >= 0).all(axis=(0, 2)) & (exchange > 0).any(axis=(0, 2))
 
 
 class _Constant(eqx.Module):
@@ -56,6 +62,8 @@ class _AbstractDamping(eqx.Module):
     def _upper(self) -> Matrix:
         states = len(self.log_diagonal)
         identity = jnp.eye(states, dtype=self.shear.dtype)
+        if not len(self.shear):
+            return identity
         return identity.at[np.triu_indices(states, 1)].set(self.shear)
 
     def __call__(self, x: Array) -> Matrix:
@@ -64,7 +72,7 @@ class _AbstractDamping(eqx.Module):
 
 
 class _LearnedDamping(_AbstractDamping):
-    """`R = S U Uᵀ S`, with `S` positive and diagonal and `U` unit upper triangular."""
+    """`R = S U Uᵀ S`, with `S` diagonal and `U` unit upper triangular, or `I` without `shear`."""
 
     @classmethod
     def suited_to(cls, exchange: Float[Array, "points n n"], spread: Any) -> "_LearnedDamping":
@@ -72,8 +80,7 @@ class _LearnedDamping(_AbstractDamping):
         rates = jnp.sqrt(jnp.mean(exchange**2, axis=0) @ spread**-2) / spread
         typical = jnp.where(rates.max() > 0, rates.max(), jnp.mean(spread**-2))
         units = jnp.sqrt(jnp.where(rates > 0, rates, typical)) * spread
-        is_position = jnp.all(exchange >= 0, axis=(0, 2)) & (rates > 0)
-        shares = _FIRST_DAMPING * jnp.where(is_position, _POSITION_SHARE, 1)
+        shares = _FIRST_DAMPING * jnp.where(are_positions(exchange), _POSITION_SHARE, 1)
         pairs = len(spread) * (len(spread) - 1) // 2
         return cls(jnp.log(shares).astype(units.dtype), jnp.zeros(pairs, units.dtype), units)
 
@@ -180,8 +187,8 @@ class PortHamiltonian(AbstractConstrained):
         R: A positive semidefinite matrix, or a function `R(x)`; zeros conserve the energy. If
             omitted, it is a constant matrix that is learned as a length scale is: by `fit`, or
             by your own descent on `neg_log_evidence`. It starts at zero, where `solve` leaves it.
-        kernel: The prior of `H`. By default `RBF()`, to which `fit` adds a quadratic, and both
-            again in each state alone: energies are often sums of such terms.
+        kernel: The prior of `H`. By default `RBF()`. `fit` then looks for a short expression too,
+            and adds a quadratic to the kernel, and both again in each state alone.
         gain: With inputs, the kernel of each column of `g`; `RBF()` by default.
     """
 
@@ -205,8 +212,12 @@ class PortHamiltonian(AbstractConstrained):
         super().__init__(drift, kernel_or_default(gain, "gain"), kernel is not None)
 
     @property
+    def _gradients(self) -> Gradients:
+        return cast(Gradients, getattr(self.drift, "law", self.drift))
+
+    @property
     def _structure(self) -> _Structure:
-        return cast(_Structure, cast(Gradients, self.drift).coupling)
+        return cast(_Structure, self._gradients.coupling)
 
     @property
     def J(self) -> Any:
@@ -219,7 +230,7 @@ class PortHamiltonian(AbstractConstrained):
         return _readable(self._structure.R)
 
     def __pdoc__(self, **options: Any) -> Any:
-        energy = cast(Gradients, self.drift).kernel
+        energy = self._gradients.kernel
         return self._printed(
             {"J": self.J, "R": self.R, "kernel": energy, "gain": self.gain}, options
         )
@@ -233,6 +244,8 @@ class PortHamiltonian(AbstractConstrained):
 
     def scaled_to(self, scales: Scales) -> Self:
         drift, structure = self.drift, self._structure
+        if isinstance(drift, LawfulTerms):  # Its terms have their own units.
+            return self
         if not self.is_sized:
             drift = replace(drift, kernel=energy_prior(scales.states))
         if isinstance(structure.R, _AbstractDamping):
@@ -240,6 +253,21 @@ class PortHamiltonian(AbstractConstrained):
             damping = _suited_damping(exchange, scales.spread[: scales.states])
             drift = replace(drift, coupling=_Structure(structure.J, damping))
         return super(PortHamiltonian, replace(self, drift=drift)).scaled_to(scales)
+
+
+def learns_damping(kernel: AbstractKernel) -> bool:
+    return isinstance(kernel, PortHamiltonian) and isinstance(kernel._structure.R, _AbstractDamping)
+
+
+def exchange_at(kernel: PortHamiltonian, points: Points) -> np.ndarray:
+    return np.asarray(_on_points(kernel._structure.J, "J", points.x))
+
+
+def with_diagonal_damping(kernel: PortHamiltonian, diagonal: Any) -> PortHamiltonian:
+    """Its zeros stay zero when it is tuned."""
+    damping = _LearnedDamping(0 * diagonal, diagonal[:0], diagonal**0.5)
+    coupling = _Structure(kernel._structure.J, damping)
+    return replace(kernel, drift=replace(kernel._gradients, coupling=coupling))
 
 
 def energy_prior(states: int) -> AbstractKernel:
@@ -255,13 +283,13 @@ def _readable(matrix: MatrixField) -> Any:
 class _Energy(AbstractKernel):
     """Stands in for `drift`, and gives the same weights' potential as the first output."""
 
-    drift: Gradients
+    drift: Gradients | LawfulTerms
 
     def gram(self, a: Points, b: Points) -> Array:
         return pad_axis(self.drift.potential_gram(a, b).swapaxes(0, 1), a.x.shape[1] - 1, axis=1)
 
     def features(self, points: Points, centres: Points) -> Features:
-        values, inner, _ = self.drift.kernel.features(points, centres)
+        values, inner, _ = self.drift.potential_features(points, centres)
         return Features(pad_axis(values, points.x.shape[1] - 1, axis=2), inner)
 
 
@@ -272,7 +300,7 @@ def energy_kernel(kernel: AbstractKernel) -> AbstractKernel:
     if isinstance(kernel, ControlAffine):
         return replace(kernel, drift=energy_kernel(kernel.drift), gain=Silent(kernel.gain))
     if isinstance(kernel, PortHamiltonian):
-        drift = _Energy(cast(Gradients, kernel.drift))
+        drift = _Energy(cast(Gradients | LawfulTerms, kernel.drift))
         return replace(map_parts(Silent, kernel), drift=drift)
     return Silent(kernel)
 

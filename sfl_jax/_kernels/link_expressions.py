@@ -43,9 +43,11 @@ def derived_expression(
     match link:
         case Link.SINE:
             return _wave(constant, summands)
-        case Link.TANH:
+        case Link.TANH | Link.LOG_COSH:
             sign = math.copysign(1, summands[0].coefficient)
-            return sign, call("tanh", _sum(summands, sign) + sign * constant)
+            q = _sum(summands, sign) + sign * constant
+            is_odd = link == Link.TANH
+            return (sign, call("tanh", q)) if is_odd else (1.0, call("log", call("cosh", q)))
         case Link.LOGISTIC if len(summands) == 1 and summands[0].feature == Feature.LOG:
             return 1.0, _hill(constant, summands[0])
         case Link.LOGISTIC:

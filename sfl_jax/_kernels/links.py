@@ -4,6 +4,7 @@ Features are functions of `w = x / unit`, where `unit` is the coordinate's sprea
 functions here take NumPy or `jax.numpy` as `xp`, and are finite for any finite argument.
 """
 
+import math
 from enum import IntEnum
 from typing import Any
 
@@ -15,6 +16,7 @@ class Link(IntEnum):
     EXP = 3
     POWER = 4
     LOG = 5
+    LOG_COSH = 6  # The potential of a force that saturates.
 
 
 class Feature(IntEnum):
@@ -61,6 +63,8 @@ def link_value(xp: Any, link: Link, q: Any, exponent: Any) -> Any:
             return xp.exp(xp.minimum(exponent * xp.log(smooth_abs(xp, q)), 30))
         case Link.LOG:
             return xp.log(smooth_abs(xp, q))
+        case Link.LOG_COSH:
+            return xp.logaddexp(q, -q) - math.log(2)
 
 
 def link_slope(xp: Any, link: Link, q: Any, exponent: Any, value: Any) -> Any:
@@ -78,3 +82,5 @@ def link_slope(xp: Any, link: Link, q: Any, exponent: Any, value: Any) -> Any:
             return exponent * value * q / smooth_abs(xp, q) ** 2
         case Link.LOG:
             return q / smooth_abs(xp, q) ** 2
+        case Link.LOG_COSH:
+            return xp.tanh(q)

@@ -34,7 +34,7 @@ class Symmetrised(AbstractKernel):
     inverses: Float[Array, "order n n"] = fixed()
     on_inputs: Float[Array, "order m m"] = fixed()
 
-    def averaged(self, fn: Callable[[Points], Array], points: Points) -> Array:
+    def applied(self, fn: Callable[[Points], Array], points: Points) -> Array:
         """The symmetric part of fields that `fn` lays out as `(points, n, ...)`."""
         expected = (self.on_states.shape[1], self.on_inputs.shape[1])
         if expected != (points.x.shape[1], points.u.shape[1]):
@@ -55,10 +55,10 @@ class Symmetrised(AbstractKernel):
 
     def gram(self, a: Points, b: Points) -> Array:
         def one_sided(a: Points) -> Array:
-            gram = self.averaged(lambda b: as_matrix(self.kernel.gram(b, a), a.x.shape[1]), b)
+            gram = self.applied(lambda b: as_matrix(self.kernel.gram(b, a), a.x.shape[1]), b)
             return gram.transpose(2, 3, 0, 1)
 
-        return self.averaged(one_sided, a)
+        return self.applied(one_sided, a)
 
     def features(self, points: Points, centres: Points) -> Features:
         states = points.x.shape[1]
@@ -67,7 +67,7 @@ class Symmetrised(AbstractKernel):
             def whole(points: Points) -> Features:
                 return self.kernel.features(points, centres).coupled(states)
 
-            values = self.averaged(lambda points: whole(points).values[0], points)
+            values = self.applied(lambda points: whole(points).values[0], points)
             return Features(values[None], whole(points[:1]).inner)
         values, inner, _ = super().features(points, centres)
         # Near a fixed point of the group the average cancels, but its rounding errors do not.

@@ -1,23 +1,26 @@
 """The symbolic part of a field, with the standard errors of its coefficients."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
-from .._kernels import AbstractKernel, AbstractTerms, DerivedTerms, Projected, Sum
+from .._kernels import AbstractKernel, AbstractTerms, DerivedTerms, Projected, Sum, lawful_part
 from .._kernels.terms import term_values
 from .._laws import Network, Symbolic
+from .._numerics.compiling import cold_program
 from .._numerics.trees import replace
 from .._solvers.low_rank import LowRankPosterior
 from .._symbolic import Equations, Expression, name, number
 from .law_equations import law_equations
+from .lawful_equations import potential_names, spelling
 
 if TYPE_CHECKING:
     from .field import Field
 
 _KNOWN = Expression("opaque", value="known")
+_columns = cold_program(lambda kernel, points: kernel.features(points, points).values[0])
 
 
 class _Library(NamedTuple):
@@ -67,23 +70,37 @@ def equations(field: "Field", source: Callable[[], str]) -> Equations:
         add(shown * np.asarray(field.baseline.offset), number(1), 1.0)
         for variable, column in zip(variables, np.asarray(field.baseline.matrix).T, strict=False):
             add(shown * column, variable, 1.0)
+    lawful = lawful_part(field.kernel)
+    in_rates = spelling(lawful, mixing, variables[: len(states)], variables[len(states) :], centres)
+    potentials = potential_names(field.kernel, names)
+    definitions = {key: number(0) for key in potentials}
     for library, weights, index in _libraries(field, mixing):
         deviations = np.broadcast_to(np.asarray(library.deviations()), weights.shape)
-        values = np.asarray(term_values(library, centres))
         chances = (
             np.asarray(library.probabilities) if isinstance(library, DerivedTerms) else 0 * weights
         )
-        explained += (values @ (weights * deviations)[..., None])[..., 0].T @ mixing.T
+        is_named = np.zeros(weights.shape, bool)
         for output, own in enumerate(weights):
             for k, named in enumerate(library.names(variables, output)):
-                if named is not None:
-                    direction = mixing[:, output] * named[0] * deviations[output, k]
-                    add(direction, named[1], own[k], -1 if index is None else int(index[output, k]))
-                    if (p := float(chances[output, k])) > 0:
-                        for row in np.flatnonzero(mixing[:, output]):
-                            probabilities[row][named[1]] = max(
-                                probabilities[row].get(named[1], 0), p
-                            )
+                if named is None or not (deviations[output, k] or chances[output, k]):
+                    continue
+                size, place = (
+                    named[0] * deviations[output, k],
+                    -1 if index is None else index[output, k],
+                )
+                if output < len(potentials) and size * own[k]:
+                    definitions[potentials[output]] += float(size * own[k]) * named[1]
+                for term, direction in in_rates(output, named[1]).items():
+                    is_named[output, k] = True
+                    add(size * direction, term, own[k], int(place))
+                    for row in np.flatnonzero(direction * chances[output, k]):
+                        chance = max(probabilities[row].get(term, 0), float(chances[output, k]))
+                        probabilities[row][term] = chance
+        if lawful is None:
+            values = np.asarray(term_values(library, centres))
+            explained += (values @ (weights * deviations)[..., None])[..., 0].T @ mixing.T
+        else:
+            explained += np.asarray(_columns(lawful, centres)) @ (weights * is_named).ravel()
 
     errors: list[dict[Expression, float]] = [{} for _ in states]
     if (covariance := _covariance(field)) is not None:
@@ -96,6 +113,7 @@ def equations(field: "Field", source: Callable[[], str]) -> Equations:
         dict(zip(states, errors, strict=True)),
         dict(zip(states, _kernel_shares(field, explained), strict=True)),
         source,
+        definitions,
         probabilities=dict(zip(states, probabilities, strict=True)),
     )
     for row in result.terms.values() if field.known is not None else ():
@@ -139,6 +157,15 @@ def _deviation(gradient: dict[int, float], covariance: np.ndarray) -> float:
 def _libraries(field: "Field", mixing: np.ndarray) -> Iterator[_Library]:
     expansion, kernel = field.expansion, field.kernel
     centres, coefficients = expansion.centres, np.asarray(expansion.coefficients, float)
+    if (lawful := lawful_part(kernel)) is not None:
+        terms: Any = lawful.law.kernel
+        index = np.arange(terms.weights.size).reshape(terms.weights.shape)
+        if not expansion.of_features:
+            coefficients = coefficients.ravel() @ np.concatenate(_columns(lawful, centres))
+        yield _Library(
+            terms, coefficients.reshape(index.shape), index if expansion.of_features else None
+        )
+        return
     if not expansion.of_features and kernel.kind(centres) == "matrix":
         coefficients = coefficients.reshape(1, len(centres), -1)
     by_output = coefficients.swapaxes(1, 2).reshape(-1, coefficients.shape[1])

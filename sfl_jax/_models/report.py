@@ -5,7 +5,7 @@ import textwrap
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, UInt8
 
 from .._judging.assessment import Assessment
 from .._numerics.names import display_names
@@ -29,6 +29,7 @@ class Report(eqx.Module):
         held_out: Whether they were compared on data that they were not solved on.
         horizon: The typical duration of a rollout.
         excitation: The share of each input's size that no smooth function of the state explains.
+        terms: How sure each selected term is, as the bytes of a text, padded with zeros.
         assessment: What the verdict rests on. A model from a file of version 1 has none.
     """
 
@@ -49,6 +50,7 @@ class Report(eqx.Module):
     lowered: Int[Stored, ""]
     gaps: Int[Stored, ""]
     outliers: Int[Stored, ""]
+    terms: UInt8[Stored, " bytes"]
     assessment: Assessment | None
     stencil: str = eqx.field(static=True)
     state_names: tuple[str, ...] = display_names()
@@ -115,4 +117,6 @@ class Report(eqx.Module):
             self.state_names, measurement, relative, process, fillvalue="-"
         )
         lines += [f"{name:<{width}}{a:>14}{b:>15}{c:>12}" for name, a, b, c in rows]
+        if terms := np.asarray(self.terms).tobytes().rstrip(b"\0").decode(errors="ignore"):
+            lines += ["", terms]
         return "\n".join(lines + [f"\nWarning: {warning}" for warning in self.warnings])

@@ -9,6 +9,7 @@ import pytest
 from scipy.sparse import eye_array, random_array
 
 from sfl_jax._fit.terms import search as search_module
+from sfl_jax._fit.terms.certainty import certainty
 from sfl_jax._fit.terms.guesses import guesses
 from sfl_jax._fit.terms.library import DefaultLibrary
 from sfl_jax._fit.terms.projection import Equation
@@ -24,14 +25,15 @@ from sfl_jax._symbolic import ODE, as_text, evaluate, name, total
 COUNT = 320
 
 
-def setting(x, outputs, inputs=0):
+def setting(x, outputs, inputs=0, positive=()):
     states = x.shape[1] - inputs
     points = Points(x[:, :states], x[:, states:])
     library = DefaultLibrary(Scales(x.mean(0), x.std(0), np.ones(outputs), points), outputs)
+    library = library._replace(positive=positive)
     return library, library.table(points), points
 
 
-def found(field, low, high, noise=0.003, inputs=0):
+def found(field, low, high, noise=0.003, inputs=0, positive=(), remainders=True):
     """From noisy values of the field: its equation, as the search and as the kernel have it."""
     rng = np.random.default_rng(0)
     x = rng.uniform(low, high, (COUNT, len(low)))
@@ -40,11 +42,11 @@ def found(field, low, high, noise=0.003, inputs=0):
     labels = rates / amplitude + noise * rng.normal(size=rates.shape)
     own = np.tile(np.eye(16 * outputs) / noise, (COUNT // 16, 1, 1))
     whole = LinearMap(eye_array(COUNT), own, 0 * own, np.eye(outputs), labels)
-    library, table, _ = setting(x, outputs, inputs)
+    library, table, _ = setting(x, outputs, inputs, positive)
     gaps = np.sum((table.w[:, :, None] - table.w[:, None]) ** 2, axis=0)
     spectrum, axes = np.linalg.eigh(np.exp(-gaps / 0.5))
     smooth = np.tile((axes[:, -60:] * np.sqrt(np.abs(spectrum[-60:]))).T, (outputs, 1, 1))
-    equation = EquationSearch(whole, table, smooth).equation([()], range(outputs))
+    equation = EquationSearch(whole, table, smooth, remainders).equation([()], range(outputs))
     return equation, library.kernel(equation, table, amplitude)
 
 
@@ -173,9 +175,25 @@ def test_one_rate_serves_two_equations_among_ten_variables():
     assert not equation.gates.any()
 
 
+def test_a_positive_state_has_an_equation_that_stops_at_zero_unless_the_data_insists():
+    def terms(field, low, **options):
+        (row,) = rows_of(found(field, [low, 1], [3, 2], noise=0.1, **options)[1], "xy")
+        return list(map(as_text, row))
+
+    # The state hardly varies, so the data cannot see that the loss is in proportion to it.
+    assert terms(lambda x, y: [-x * y], 2.97) == ["y"]
+    assert terms(lambda x, y: [-x * y], 2.97, positive=((0, 0),)) == ["x*y"]
+    assert terms(lambda x, y: [x - 1], 0, positive=((0, 0),)) == ["1", "x"]
+
+
 def test_an_input_stays_outside_the_derived_variables():
     equation, _ = found(
-        lambda x, u: [u * np.tanh(2 * x) + np.sin(2 * u)], [-2, -2], [2, 2], 0.1, inputs=1
+        lambda x, u: [u * np.tanh(2 * x) + np.sin(2 * u)],
+        [-2, -2],
+        [2, 2],
+        0.1,
+        inputs=1,
+        remainders=False,
     )
     assert all(term.monomial.count(1) < 2 for term in equation.terms)
     assert {k for each in variables_of(equation.terms) for k in each.coordinates} == {0}
@@ -211,6 +229,12 @@ def test_rivals_give_the_probabilities_and_variance_of_the_model_average():
     (a, b), values = table.w, np.array([term.values(table) for term in terms])
     expected = 0.3 * (0.5 + b - 2 * a) ** 2 + 0.1 * (0.2 * a - 1) ** 2
     np.testing.assert_allclose(np.sum((differences @ values) ** 2, axis=0), expected, rtol=1e-8)
+    library, _, _ = setting(table.w.T * table.unit, 1)
+    kernel = library.kernel(Equation((one, x), np.ones(2), np.zeros(1)), table, np.ones(1))
+    rivals[2] = rivals[2]._replace(terms=(one,))
+    doubted = library.with_rivals(kernel, table, [rivals], np.ones(1))
+    expected = "Terms of dx/dt. Certain: 1. Uncertain: x (60%). Runners-up: y (30%)."
+    assert certainty(doubted, ["dx/dt"], "xy") == expected
 
 
 def test_a_step_that_starts_from_rest_is_an_unlikely_factor():

@@ -35,6 +35,24 @@ def test_damping_energy_and_bands_in_other_units_with_x64_off():
     assert 0.3 < rms((rates - pendulum(FRESH)) / std) < 2
 
 
+def test_a_stated_energy_comes_out_as_an_expression(tmp_path):
+    def spring(x):
+        return np.stack([x[..., 1], -np.tanh(2 * x[..., 0]) - 0.2 * x[..., 1]], axis=-1)
+
+    data = trajectories(spring, STARTS, samples=48, noise=0.02)
+    sfl.save(tmp_path / "model.sfl", sfl.fit(data, kernel=sfl.PortHamiltonian(J)))
+    model = sfl.load(tmp_path / "model.sfl")
+    assert rms(model(FRESH) - spring(FRESH)) < 0.005
+    np.testing.assert_allclose(model.kernel.R, np.diag([0, 0.2]), rtol=0.02)
+    energy = FRESH[:, 1] ** 2 / 2 + np.log(np.cosh(2 * FRESH[:, 0])) / 2
+    assert np.std(model.energy(FRESH) - energy) < 0.005
+    equations = model.equations()
+    first, second = equations.terms.values()
+    assert list(first) == ["x1"] and [term[:5] for term in second] == ["x1", "tanh("]
+    assert "log(cosh(" in equations.splitlines()[-1] and "Terms of H. Certain:" in str(model.report)
+    sfl.ODE(equations)
+
+
 class Gravity(eqx.Module):
     strength: jax.Array
 

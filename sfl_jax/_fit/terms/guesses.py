@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from ..._kernels.links import Feature, Link, feature_index
 from .variables import Table, Variable
 
 _MOST_MIXTURES = 240
+_HALVES = (0.03, 0.15, 0.6, 2.0)  # Where a saturation is half way, over its feature's mean.
 
 
 def guesses(table: Table) -> list[Variable]:
@@ -17,7 +19,17 @@ def guesses(table: Table) -> list[Variable]:
     found += [
         each for pair in itertools.combinations(coordinates, 2) for each in _of_two(table, pair)
     ]
-    return [each for each in (*found, *_mixtures(table)) if each.is_valid]
+    found += _mixtures(table)
+    if table.order:  # A force that saturates is likelier than an energy that does.
+        found = [replace(v, link=Link.LOG_COSH) if v.link == Link.TANH else v for v in found]
+    return [each for each in found if each.is_valid]
+
+
+def saturations(table: Table) -> list[Variable]:
+    """The denominators of `x / (K + x)`."""
+    sizes = ([feature_index(Feature.ABS, k)] for k in range(table.nonlinear))
+    found = (_power(table, size, constant, -1) for size in sizes for constant in _HALVES)
+    return [each for each in found if each.is_valid]
 
 
 def _centred(
@@ -70,7 +82,7 @@ def _of_one(table: Table, k: int) -> Iterator[Variable]:
         yield _centred(table, Link.EXP, square, [rate])
     for exponent in (-2, -1, 0.5, 0.6, 1.5):
         yield _power(table, size, 0, exponent)
-    for constant in (0.03, 0.15, 0.6, 2.0):
+    for constant in _HALVES:
         yield _power(table, size, constant, -1)
         yield _power(table, square, constant, -1)
     if table.positive[k]:
@@ -94,7 +106,7 @@ def _of_two(table: Table, pair: tuple[int, int]) -> Iterator[Variable]:
     for ratio in (0.3, 1.0, 3.0):
         if table.positive[list(pair)].all():
             yield from (_power(table, size, constant, -1, ratio) for constant in (0, 0.5))
-        yield _power(table, square, 0, -1.5, ratio)
+        yield _power(table, square, 0, table.order - 1.5, ratio)
     yield _power(table, square, 0, 0.5)
     yield _power(table, square, 1.0, -1)
 

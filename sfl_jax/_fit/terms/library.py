@@ -11,6 +11,8 @@ from ..._kernels import DerivedTerms, Points, Scales, Terms
 from ..._kernels.links import Link
 from ..._kernels.terms import term_values
 from ..._numerics.trees import replace
+from .faces import faces_of
+from .laws import Law
 from .projection import Equation
 from .rivals import Rival, doubts
 from .variables import (
@@ -64,10 +66,16 @@ class Columns(NamedTuple):
 
 
 class DefaultLibrary(NamedTuple):
-    """Monomials, and their products with derived variables."""
+    """Monomials, and their products with derived variables. Under a `law`, they are inside it.
+
+    Attributes:
+        positive: Each output that is the whole rate of a state that must stay positive, with it.
+    """
 
     scales: Scales
     outputs: int
+    law: Law | None = None
+    positive: tuple[tuple[int, int], ...] = ()
     room = TERM_SLOTS
 
     @property
@@ -75,15 +83,22 @@ class DefaultLibrary(NamedTuple):
         return len(self.scales.spread) <= _MOST_COORDINATES
 
     @property
+    def order(self) -> int:
+        return 0 if self.law is None else self.law.order
+
+    @property
     def degree(self) -> int:
         counts = (math.comb(len(self.scales.spread) + d, d) for d in range(3, _HIGHEST_DEGREE + 1))
-        return 2 + sum(count <= _MOST_MONOMIALS for count in counts)
+        return self.order + 2 + sum(count <= _MOST_MONOMIALS for count in counts)
 
     def table(self, nodes: Points) -> Table:
         scales = self.scales
         w = np.array((np.hstack([nodes.x, nodes.u]) / scales.spread).T, float, order="C")
         nonlinear = scales.states if scales.affine else len(w)
-        return Table(w, scales.spread, w.min(axis=1) > _LEAST_POSITIVE, nonlinear, self.degree)
+        positive = w.min(axis=1) > _LEAST_POSITIVE
+        table = Table(w, scales.spread, positive, nonlinear, self.degree, self.order)
+        table.faces = faces_of(table, dict(self.positive))
+        return table
 
     def columns(self, table: Table, degree: int, most: int) -> Columns:
         keys = table.monomials(min(self.degree, degree))[:most]

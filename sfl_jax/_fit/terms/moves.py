@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..._kernels.links import Feature, Link, feature_at, feature_index, smooth_abs
+from .faces import crossing
 from .projection import Fit, scaled_images
 from .rivals import CLOSE, Rival
-from .subsets import Search
+from .subsets import Search, ignored, ignoring
 from .variables import (
     FEATURE_SLOTS,
     INNER_DEVIATION,
@@ -33,6 +34,7 @@ _MOST_RIVALS = 8
 _DOUBT = 3.0
 _HOPELESS = 19.0  # Whatever the move saves in cost.
 _MINOR_PART = 0.5
+_MOST_BARRED, _BARRED_COST = 6, 1e9
 
 
 def improved(fit: Fit, seen: dict[frozenset, float]) -> Fit:
@@ -61,6 +63,14 @@ def _reselections(fit: Fit) -> Iterator[Terms]:
     yield reselected(fit, fit.terms, fit.variables, fit.slopes)
     if len(fit.slopes):  # A slope can stand in for the very term that it comes from.
         yield reselected(fit, fit.terms, fit.variables)
+    barred, trial = [], fit
+    while len(barred) < _MOST_BARRED and (
+        more := crossing(trial.terms, trial.coefficients, fit.table)
+    ):
+        barred += more
+        kept = [term for term in trial.terms if term not in barred]
+        trial = fit.with_terms(reselected(fit, kept, fit.variables, barred=barred), 0)
+        yield trial.terms
 
 
 def _overhauls(fit: Fit) -> Iterator[Terms]:
@@ -98,15 +108,18 @@ def _relatives(variable: Variable) -> list[Variable]:
 
 
 def multipliers(table: Table, variable: Variable) -> list[tuple[int, ...]]:
-    """Up to degree two, and three where that is the square of its coordinate times another."""
+    """Up to degree two, and three with the square of its coordinate or with its numerator."""
     is_plain = (
         variable.link == Link.POWER and len(variable.features) == 2 and not any(variable.free)
     )
     if is_plain and variable.parameters[-1] == -1:  # Its own coordinate would cancel it.
         return [each for each in table.monomials(2) if variable.coordinates[0] not in each]
-    own = [(k, k) for k in variable.coordinates[:1] if len(variable.coordinates) == 1]
-    cubes = [tuple(sorted((*each, k))) for each in own for k in range(len(table.w))]
-    return table.monomials(2) + cubes
+    if len(variable.coordinates) > 1:
+        return table.monomials(2)
+    (k,) = variable.coordinates
+    higher = [(k, k, *each) for each in table.monomials(1)]
+    higher += [(k, *each) for each in table.monomials(2) if (k,) in variable.numerators]
+    return table.monomials(2) + [tuple(sorted(each)) for each in higher]
 
 
 def reselected(
@@ -115,10 +128,12 @@ def reselected(
     variables: Sequence[Variable],
     nuisance: np.ndarray | None = None,
     afresh: bool = True,
+    barred: Sequence[Term] = (),
 ) -> Terms:
     """The best terms in these variables as they are, with the rows of `nuisance` integrated out."""
     search, pool = _search(fit, start, variables, nuisance)
     starts = [frozenset(range(len(set(start))))]
+    search.cost[[pool.index(term) for term in barred if term in pool]] = _BARRED_COST
     if afresh and len(fit.problem.maps) == 1:
         starts += [frozenset(), frozenset(k for k, term in enumerate(pool) if _is_simple(term))]
     fit.problem.budget.spend(1e7 * len(starts) + 30 * search.design.size)
@@ -141,7 +156,7 @@ def _search(
     for output in problem.maps:
         own = variables_of(term for term in start if term.output == output)
         own = variables if len(problem.maps) == 1 else [each for each in variables if each in own]
-        pool += [Term(output, each) for each in table.monomials(min(table.degree, 3))]
+        pool += [Term(output, each) for each in table.monomials(min(table.degree, 3 + table.order))]
         for variable in variables:
             factors = multipliers(table, variable) if variable in own else table.monomials(1)
             pool += [Term(output, each, (variable,)) for each in factors]
@@ -151,10 +166,9 @@ def _search(
     pool = list(dict.fromkeys(pool))
     design, labels = scaled_images(problem, table, tuple(pool))[0], problem.labels
     if nuisance is not None and len(nuisance):
-        spectrum, axes = np.linalg.svd(nuisance, full_matrices=False)[1:]
-        removed = axes * (1 - 1 / np.sqrt(1 + spectrum**2))[:, None]
-        design, labels = (each - each @ axes.T @ removed for each in (design, labels))
-    costs, outputs = [term.cost(table) for term in pool], [term.output for term in pool]
+        axes = ignoring(nuisance)
+        design, labels = ignored(design, axes), ignored(labels, axes)
+    costs, outputs = [t.cost(table, problem.paid) for t in pool], [term.output for term in pool]
     return Search(design, labels, np.array(costs), np.array(outputs), TERM_SLOTS), pool
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .faces import crossing_cost
 from .reduction import Reduced
 from .rivals import CLOSE, Rival
-from .subsets import inverse_factor
+from .subsets import inverse_factor, unseen_costs
 from .variables import (
     INNER_DEVIATION,
     TERM_DEVIATION,
@@ -110,6 +111,8 @@ class Fit:
     def score(self) -> float:
         """`-2 log evidence` by Laplace's method, plus the cost of the structure."""
         score = self.misfit - 2 * np.log(self.inverse.diagonal()).sum() + self.problem.offset
+        score += unseen_costs(self.design).sum()
+        score += crossing_cost(self.terms, self.coefficients, self.table)
         return (
             score + cost_of(self.terms, self.table, self.problem.paid)
             if np.isfinite(score)

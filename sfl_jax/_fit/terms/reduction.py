@@ -26,7 +26,7 @@ class Reduced:
 
     Attributes:
         offset: What to add to a score, to compare it with those of the problem that this came from.
-        paid: The forms of variables that other outputs already have.
+        paid: The forms of variables and terms that other outputs already have.
         images: Of terms that were already asked for.
         tried: The best equation of each form that has been fitted.
     """

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .guesses import guesses
+from .guesses import guesses, saturations
 from .moves import close_equations, improved, reselected
 from .projection import Equation, Fit, fitted
 from .reduction import Budget, Nuisance, Reduced, reduced, smooth_functions
@@ -59,12 +59,15 @@ class _Options(NamedTuple):
 class EquationSearch:
     """Attributes:
     kernel: For each output, the smooth kernel's basis at the nodes, as rows.
+        effort: How many outputs' work each output gets.
     """
 
     whole: LinearMap
     table: Table
     kernel: np.ndarray
     allows_remainders: bool = True
+    effort: float = 1.0
+    saturations_only: bool = False
 
     def equation(
         self, starts: Sequence[Terms], explored: Sequence[int], believed: Equation | None = None
@@ -107,11 +110,10 @@ class EquationSearch:
             known = [term.values(table) for term in dict.fromkeys(itertools.chain(*own))]
             instruments = {output: np.vstack([self._instruments, *known])}
             others = beliefs[:output] + beliefs[output + 1 :]
-            problem = reduced(self.whole, instruments, others, Budget(_WORK / (1 + 2 * sweep)))
-            offered = [
-                v for o, each in found.items() if o != output for v in each.best.fit.variables
-            ]
-            problem.paid = frozenset(each.form for each in offered)
+            budget = Budget(self.effort * _WORK / (1 + 2 * sweep))
+            problem = reduced(self.whole, instruments, others, budget)
+            offered = [t for o, each in found.items() if o != output for t in each.best.fit.terms]
+            problem.paid = frozenset(each.form for each in (*offered, *variables_of(offered)))
             is_open = output in explored and (not sweep or found[output].best.gate > 0)
             best = _best_equation(problem, table, own, self._guesses if is_open else [], offered)
             found[output] = _with_remainders(best, self.kernel[output])
@@ -124,7 +126,7 @@ class EquationSearch:
 
     @cached_property
     def _guesses(self) -> list[Variable]:
-        return guesses(self.table)
+        return (saturations if self.saturations_only else guesses)(self.table)
 
     def _belief(self, output: int, fit: Fit | None, gate: float) -> Nuisance:
         remainder = gate * self.kernel[output, : None if gate else 0]
@@ -152,15 +154,20 @@ def _best_equation(
     table: Table,
     starts: Sequence[Terms],
     guessed: Sequence[Variable],
-    offered: Sequence[Variable],
+    offered: Sequence[Term],
 ) -> Fit:
     seen: dict[frozenset, float] = {}
     best = min((improved(fitted(problem, table, each, 8), seen) for each in starts), key=_score)
-    for variable in offered:
+    for variable in variables_of(offered):
         if variable.form not in [each.form for each in best.variables]:
             terms = reselected(best, best.terms, [*best.variables, variable])
             if variable in variables_of(terms) and is_allowed(terms):
                 best = min(best, improved(best.with_terms(terms, 8), seen), key=_score)
+    for rate in {term.form: term for term in offered if len(term.derived) > 1}.values():
+        plain = [term for term in best.terms if not term.derived]
+        terms = reselected(best, [*plain, rate._replace(output=min(problem.maps))], rate.derived)
+        if is_allowed(terms):
+            best = min(best, improved(best.with_terms(terms, 8), seen), key=_score)
     return _explored(best, Screen(problem, table, guessed), seen) if guessed else best
 
 
@@ -183,7 +190,7 @@ def _score(each: Fit | _Row) -> float:
 
 def _explored(best: Fit, screen: Screen, seen: dict[frozenset, float]) -> Fit:
     """Add one variable at a time: to the best equation, and to what is left if parts are undone."""
-    linear = [Term(screen.output, each) for each in best.table.monomials(1)]
+    linear = [Term(screen.output, each) for each in best.table.simplest]
     tried = set()
     for count in range(_ROUNDS):
         before, trials = best.score, []

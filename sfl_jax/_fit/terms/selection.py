@@ -1,21 +1,26 @@
 """Which terms explain a candidate's linearised problem best."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ..._kernels import AbstractKernel, Gated, Points, Sum
+from ..._kernels.hamiltonian import learns_damping
 from ..._numerics.compiling import cold_program
 from ..._numerics.tridiagonal import Sequential
 from ..._solvers.basis import Basis
 from ..candidate import Candidate
 from ..padding import gates_of, terms_of, with_terms
 from ..tuning import noise_from_shares, noise_shares
+from .damping import Damping
+from .faces import crossing, crossing_cost
 from .fixed_terms import Chosen, chosen_one_by_one, chosen_together
 from .library import Columns, DefaultLibrary, ListedLibrary
 from .projection import Equation
+from .reduction import smooth_functions
 from .rivals import Rival
 from .search import REMAINDER_COST, EquationSearch
 from .variables import Table, Term, Terms, cost_of, form_of, variables_of
@@ -24,6 +29,7 @@ from .whitened import LinearMap, sparse_forcing
 _MOST_DESIGN_ENTRIES = 6 * 10**7
 _FIRST_DEGREE = 3
 _MANY_TERMS = 6
+_PLAIN_FUNCTIONS = 48
 
 
 class Selected(NamedTuple):
@@ -54,7 +60,12 @@ class _Linearised(NamedTuple):
 
 
 def select(
-    about: Candidate, smooth: Candidate, previous: Any, level: float, explains: bool = False
+    about: Candidate,
+    smooth: Candidate,
+    previous: Any,
+    level: float,
+    explains: bool = False,
+    saturations_only: bool = False,
 ) -> tuple[Selected | None, Any]:
     """The best terms if the noise is at least `level`, or `None` if `previous` are as good.
 
@@ -63,33 +74,66 @@ def select(
     `previous` with a record of its rivals.
     """
     prior, linear = about.prior, _linearised(about, level, is_first=previous is None)
-    library, outputs = prior.library, range(len(prior.amplitude))
+    library = prior.library
     if isinstance(library, ListedLibrary):
         return _from_list(library, linear, previous, prior.amplitude), previous
     assert isinstance(library, DefaultLibrary)
-    table = library.table(linear.nodes[linear.used])
+    law, nodes, stated = library.law, linear.nodes[linear.used], about.hyper.kernel
+    amplitude, points = prior.amplitude if law is None else law.amplitude, nodes
+    if law is not None:
+        points, whole = law.probed(stated, nodes, linear.maps[0])
+        linear = linear._replace(maps=[whole])
+    table, outputs = library.table(points), range(library.outputs)
     held = () if previous is None else library.terms(terms_of(previous), table)
     gates = np.zeros(len(outputs)) if previous is None else gates_of(previous)
-    degree = _FIRST_DEGREE if previous is None else library.degree
+    degree = _FIRST_DEGREE + library.order if previous is None else library.degree
     equation, gain = _of_monomials(library, linear, table, degree, held)
-    if previous is None:
-        return _selected(equation, table, smooth), None
+    damping = None
+    if law is not None and learns_damping(stated):
+        damping = Damping(stated, law, table, linear.maps[0], nodes)
+        linear = linear._replace(maps=[damping.left_open(equation)])
+        equation, gain = _of_monomials(library, linear, table, degree, held)
 
-    explored = [o for o in outputs if not explains or _may_be_series(equation.terms, o)]
-    is_new = gain >= 1
-    if library.has_derived and (explored or variables_of(held) or gates.any()):
-        functions = _smooth_functions(
-            prior.inner(smooth.hyper.kernel), smooth.centres, linear.nodes
-        )
-        kernel = np.asarray(functions, float)[:, :, linear.used] / prior.amplitude[:, None, None]
+    is_new = previous is None or gain >= 1
+    falling = {term.output for term in crossing(equation.terms, equation.coefficients, table)}
+    explored = [
+        o for o in outputs if not explains or o in falling or _may_be_series(equation.terms, o)
+    ]
+    is_open = explored or variables_of(held) or gates.any()
+    if previous is not None and library.has_derived and is_open:
         believed = None if about is smooth else Equation(held, np.zeros(len(held)), gates)
-        search = EquationSearch(linear.maps[0], table, kernel, not prior.must_be_equation)
+        search = replace(_search(smooth, linear, table), saturations_only=saturations_only)
         equation = search.equation([held, equation.terms], explored, believed)
-        is_new = form_of(equation.terms) != form_of(held) or any(
-            (equation.gates > 0) != (gates > 0)
-        )
-    doubted = library.with_rivals(terms_of(previous), table, equation.rivals, prior.amplitude)
-    return _selected(equation, table, smooth) if is_new else None, with_terms(previous, doubted)
+        is_new = form_of(equation.terms) != form_of(held)
+        is_new |= any((equation.gates > 0) != (gates > 0))
+    kernel: Any = library.kernel(equation, table, amplitude)
+    cost = cost_of(equation.terms, table) + REMAINDER_COST * np.count_nonzero(equation.gates)
+    cost += crossing_cost(equation.terms, equation.coefficients, table)
+    if equation.gates.any():
+        kernel = Sum((Gated(prior.inner(smooth.hyper.kernel), equation.gates), kernel))
+    if damping is not None:
+        stated, extra = damping.selected(equation)
+        is_new |= previous is None or bool(np.any((stated.R != 0) != (previous.R != 0)))
+        cost += extra
+    if law is not None:
+        kernel = law.holding(stated, kernel, nodes.u.shape[1])
+    if previous is not None:
+        doubted = library.with_rivals(terms_of(previous), table, equation.rivals, amplitude)
+        previous = with_terms(previous, doubted)
+    return Selected(kernel, cost) if is_new else None, previous
+
+
+def _search(smooth: Candidate, linear: _Linearised, table: Table) -> EquationSearch:
+    prior, whole = smooth.prior, linear.maps[0]
+    if whole.by_output is not None:
+        # The smooth model has no functions at the probes, so a plain prior stands in for it.
+        rows = smooth_functions(table.w, _PLAIN_FUNCTIONS)
+        rows *= 3 * np.sqrt(rows.shape[1]) / np.arange(1, len(rows) + 1)[:, None]
+        kernel = np.broadcast_to(rows, (len(whole.by_output), *rows.shape))
+        return EquationSearch(whole, table, kernel, False, max(len(whole.mixing) / len(kernel), 1))
+    functions = _smooth_functions(prior.inner(smooth.hyper.kernel), smooth.centres, linear.nodes)
+    kernel = np.asarray(functions, float)[:, :, linear.used] / prior.amplitude[:, None, None]
+    return EquationSearch(whole, table, kernel, not prior.must_be_equation)
 
 
 def _from_list(
@@ -121,16 +165,6 @@ def _of_monomials(
     terms = tuple(term for own in rivals for term in own[0].terms)
     coefficients = np.concatenate([own[0].coefficients for own in rivals])
     return Equation(terms, coefficients, np.zeros(len(outputs)), rivals), gain
-
-
-def _selected(equation: Equation, table: Table, smooth: Candidate) -> Selected:
-    prior = smooth.prior
-    assert isinstance(prior.library, DefaultLibrary)
-    kernel = prior.library.kernel(equation, table, prior.amplitude)
-    if equation.gates.any():
-        kernel = Sum((Gated(prior.inner(smooth.hyper.kernel), equation.gates), kernel))
-    remainders = REMAINDER_COST * np.count_nonzero(equation.gates)
-    return Selected(kernel, cost_of(equation.terms, table) + remainders)
 
 
 def _may_be_series(terms: Sequence[Term], output: int) -> bool:

@@ -11,6 +11,8 @@ from scipy.linalg.lapack import dpotrf, dtrtri  # pyright: ignore[reportAttribut
 
 Subset = frozenset[int]
 
+_UNSEEN, _UNSEEN_COST = 1e-3, 30.0
+
 
 def inverse_factor(normal: np.ndarray) -> np.ndarray:
     """`L⁻¹` for `L Lᵀ = normal + I`, with a ridge that covers the rounding in `normal`."""
@@ -18,6 +20,21 @@ def inverse_factor(normal: np.ndarray) -> np.ndarray:
         return normal
     ridged = normal + np.diag(1 + 1e-13 * normal.diagonal())
     return dtrtri(dpotrf(ridged, lower=True)[0], lower=True)[0]
+
+
+def ignoring(nuisance: np.ndarray) -> np.ndarray:
+    """The axes for `ignored` that integrate out standard normal weights of these rows."""
+    spectrum, axes = np.linalg.svd(nuisance, full_matrices=False)[1:]
+    return axes * np.sqrt(1 - 1 / np.sqrt(1 + spectrum**2))[:, None]
+
+
+def ignored(rows: np.ndarray, axes: np.ndarray | None) -> np.ndarray:
+    return rows if axes is None else rows - rows @ axes.T @ axes
+
+
+def unseen_costs(design: np.ndarray) -> np.ndarray:
+    """A column that the data cannot see, such as a potential's constant, is no close rival."""
+    return _UNSEEN_COST * (np.einsum("ij,ij->i", design, design) < _UNSEEN)
 
 
 class Search:
@@ -36,7 +53,8 @@ class Search:
         output: np.ndarray,
         room: int,
     ):
-        self.design, self.cost, self.output, self.room = design, cost, output, room
+        self.design, self.output, self.room = design, output, room
+        self.cost = cost + unseen_costs(design)
         self.energy, self.projected = float(labels @ labels), design @ labels
         self.own = 1 + np.einsum("ij,ij->i", design, design)
         self._products: dict[int, np.ndarray] = {}

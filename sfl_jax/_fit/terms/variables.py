@@ -5,7 +5,7 @@ A cost is twice the negative log of a structure's prior odds.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -33,6 +33,7 @@ _MOST_OFFSET = 4.0
 _LINK_COST = 6.0
 _PARAMETER_COST = 1.5
 _ODD_COST = 5.0
+_REPEAT_COST = 2.0
 _IDLE, _IDLE_COST = 1e-3, 30.0
 _LEAST_PART = 0.1
 _WIDEST_ARGUMENT = 100.0
@@ -68,15 +69,24 @@ class Table:
     Attributes:
         nonlinear: How many coordinates may enter derived variables. A term has at most one other.
         degree: The highest of a plain monomial.
+        faces: For the rate of each state that must stay positive, nodes where it is zero.
+        order: One if the terms are of potentials, whose slopes are the field.
     """
 
     def __init__(
-        self, w: np.ndarray, unit: np.ndarray, positive: np.ndarray, nonlinear: int, degree: int
+        self,
+        w: np.ndarray,
+        unit: np.ndarray,
+        positive: np.ndarray,
+        nonlinear: int,
+        degree: int,
+        order: int = 0,
     ):
         self.w, self.unit, self.positive = w, unit, positive
-        self.nonlinear, self.degree = nonlinear, degree
+        self.nonlinear, self.degree, self.order = nonlinear, degree, order
         self.least_size = least_size(w)
-        self._costs: dict[tuple[int, ...], float] = {}
+        self.faces: dict[int, Table] = {}
+        self._idle: dict[tuple[int, ...], bool] = {}
         self._monomials: dict[tuple[int, ...], np.ndarray] = {}
 
     @cached_property
@@ -89,16 +99,22 @@ class Table:
         every = (each for d in range(degree + 1) for each in combinations(range(len(self.w)), d))
         return [each for each in every if len(each) < 2 or each[-2] < self.nonlinear]
 
+    @property
+    def simplest(self) -> list[tuple[int, ...]]:
+        """The monomials of a linear field, or for a potential those in one coordinate each."""
+        return [each for each in self.monomials(1 + self.order) if len(set(each)) < 2]
+
     def monomial(self, coordinates: tuple[int, ...]) -> np.ndarray:
         if coordinates not in self._monomials:
             self._monomials[coordinates] = self.w[list(coordinates)].prod(axis=0)
         return self._monomials[coordinates]
 
-    def cost(self, monomial: tuple[int, ...]) -> float:
-        if monomial not in self._costs:
-            is_idle = any(self._is_idle(monomial, k) for k in range(len(monomial)))
-            self._costs[monomial] = monomial_cost(len(self.w), len(monomial)) + _IDLE_COST * is_idle
-        return self._costs[monomial]
+    def cost(self, monomial: tuple[int, ...], is_alone: bool = True) -> float:
+        """Alone in a potential, it costs what its slope would in a field."""
+        if monomial not in self._idle:
+            self._idle[monomial] = any(self._is_idle(monomial, k) for k in range(len(monomial)))
+        degree = max(len(monomial) - self.order * is_alone, 0)
+        return monomial_cost(len(self.w), degree) + _IDLE_COST * self._idle[monomial]
 
     def _is_idle(self, monomial: tuple[int, ...], k: int) -> bool:
         """Whether a factor varies only where the rest is zero, as a step does after a rest."""
@@ -167,7 +183,7 @@ class Variable:
         exponent, kinds = self.parameters[-1], map(feature_at, self.features[1:])
         is_whole = exponent > 0.5 and abs(exponent - round(exponent)) < 0.05
         has_kink = any(kind == Feature.ABS and not self.table.positive[k] for kind, k in kinds)
-        return bool(self.link == Link.POWER and is_whole and not has_kink)
+        return bool(self.link == Link.POWER and is_whole and not (has_kink and round(exponent) % 2))
 
     @cached_property
     def is_valid(self) -> bool:
@@ -190,14 +206,18 @@ class Variable:
         cost = _LINK_COST + 2 * math.log(
             max(self.table.nonlinear**count / math.factorial(count), 1)
         )
-        cost += count * (2 if self.link in (Link.SINE, Link.TANH) else 3)
+        cost += count * (2 if self.link in (Link.SINE, Link.TANH, Link.LOG_COSH) else 3)
         return cost + _PARAMETER_COST * sum(self.free) + self._oddness()
 
     def _oddness(self) -> float:
         """The cost of what models seldom have, and what can follow noise."""
         kinds = [feature_at(k)[0] for k in self.features[1:]]
-        if self.link in (Link.POWER, Link.LOG):  # A pole or a branch point just beyond the data.
-            return _ODD_COST * (Feature.PLAIN in kinds or self.parameters[:-1].min() < 0)
+        if self.link in (Link.POWER, Link.LOG):
+            # One of many round exponents, or a pole or a branch point just beyond the data.
+            is_rare = not self.free[-1] and self.parameters[-1] not in (-1, 0.5, 1)
+            return _ODD_COST * (
+                is_rare + int(Feature.PLAIN in kinds or self.parameters[:-1].min() < 0)
+            )
         if Feature.LOG in kinds:
             order = np.abs(self.parameters[1:-1]).max()  # At 1, a reciprocal says it more plainly.
             return _ODD_COST * (2 * max(math.log(order / 5), 0) + (order == 1))
@@ -274,15 +294,23 @@ class Term(NamedTuple):
             values = values if k == omit else values * variable.values
         return values
 
-    def cost(self, table: Table) -> float:
-        """A saturation `x / (K + x)` counts as one factor, and is likelier than `1 / (K + x)`."""
+    @property
+    def form(self) -> tuple:
+        """Equal for terms that differ only in their numbers, or in their output."""
+        return self.monomial, frozenset(each.form for each in self.derived), len(self.derived)
+
+    def cost(self, table: Table, paid: Container[tuple] = ()) -> float:
+        """Little if another output has it, as the species of a reaction share its rate."""
+        if self.derived and paid and self.form in paid:
+            return _REPEAT_COST
+        # A saturation `x / (K + x)` counts as one factor, and is likelier than `1 / (K + x)`.
         rest, cost = list(self.monomial), (0, 2, 7)[len(self.derived)]
         for numerators in filter(None, (each.numerators for each in self.derived)):
             fitting = [each for each in numerators if rest.count(each[0]) >= len(each)]
             for k in fitting[0] if fitting else ():
                 rest.remove(k)
             cost += 0 if fitting else 1
-        return cost + table.cost(tuple(rest))
+        return cost + table.cost(tuple(rest), not self.derived)
 
 
 Terms = tuple[Term, ...]
@@ -304,13 +332,25 @@ def without_factor(terms: Iterable[Term], variable: Variable) -> Terms:
 
 def form_of(terms: Iterable[Term]) -> frozenset:
     """Equal for equations that differ only in their numbers."""
-    return frozenset((o, m, frozenset(v.form for v in ds), len(ds)) for o, m, ds in terms)
+    return frozenset((term.output, term.form) for term in terms)
 
 
 def cost_of(terms: Terms, table: Table, paid: frozenset = frozenset()) -> float:
-    """A variable that several outputs share is paid for once, as are those of a `paid` form."""
-    variables = sum(each.cost for each in variables_of(terms) if each.form not in paid)
-    return variables + sum(term.cost(table) for term in terms)
+    """A variable or a rate that outputs share is paid for once, as are those of a `paid` form.
+
+    So is a monomial that stands both alone and times a variable, as in `(a + b/v) x`.
+    """
+    total = sum(each.cost for each in variables_of(terms) if each.form not in paid)
+    alone, rates = {term[:2] for term in terms if not term.derived}, set()
+    for term in terms:
+        cost = term.cost(table, paid)
+        if term.derived and (term.monomial, frozenset(term.derived)) in rates:
+            cost = min(cost, _REPEAT_COST)
+        elif term.derived and term[:2] in alone:
+            cost = min(cost, term._replace(monomial=()).cost(table) + _REPEAT_COST)
+        rates.add((term.monomial, frozenset(term.derived)))
+        total += cost
+    return total
 
 
 def is_one_power(derived: Sequence[Variable]) -> bool:

@@ -25,7 +25,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     kind: Kind(row["class"], {k.split(":")[0]: k.split(":")[-1] for k in row["keys"].split()})
-    for kind, row in tomllib.loads((files(__package__) / "kinds.toml").read_text()).items()
+    for kind, row in tomllib.loads((files(str(__package__)) / "kinds.toml").read_text()).items()
 }
 
 
@@ -41,7 +41,9 @@ def _to_version_2(name: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any
             key: np.pad(fields[key], [(0, 0)] * (errors.ndim - 1) + [(0, 3)])
             for key in ("rollout_errors", "neg_log_evidences", "tried")
         }
-        return name, fields | by_candidate | {"model_error": errors[..., 0], "assessment": None}
+        terms = np.zeros((*errors.shape[:-1], 0), np.uint8)
+        added = {"model_error": errors[..., 0], "assessment": None, "terms": terms}
+        return name, fields | by_candidate | added
     if name == "field":
         return name, fields | {"law": None, "estimate": None}
     return name, fields
