@@ -50,9 +50,13 @@ def polynomial_scores(system, equations):
 
 def score_sfl(system, noise_percent, problem):
     model, seconds = timed(fit, problem.ts, problem.xs)
-    scores = {"error": problem.error(model), "seconds": seconds}
+    scores = {
+        "error": problem.error(model),
+        "seconds": seconds,
+        "equations": str(model.equations()),
+    }
     if system["kind"] != "polynomial":
-        return scores | {"equations": str(model.equations())}
+        return scores
     published = {"published": system["published"]} if noise_percent == 1 else {}
     return scores | polynomial_scores(system, model.equations()) | published
 

@@ -61,7 +61,13 @@ def draw_problem(system, noise_percent, seed):
 
 def score_sfl(problem):
     model, seconds = timed(fit, problem.ts, problem.xs)
-    return {"error": problem.error(model), "seconds": seconds}
+    misses = np.abs(model(problem.test_states) - problem.test_rates)
+    return {
+        "error": problem.error(model),
+        "coverage": float(np.mean(misses <= 1.96 * model.std(problem.test_states))),
+        "seconds": seconds,
+        "equations": str(model.equations()),
+    }
 
 
 def score_tuned_peer(candidates, problem):

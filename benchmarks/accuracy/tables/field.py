@@ -36,7 +36,9 @@ def case_row(name, results):
     by_method = grouped(results, lambda result: result["method"])
     errors = [geometric_mean([error_of(r) for r in by_method.get(m, [])]) for m in METHODS]
     ours = by_method.get(SFL, [])
-    return [name, *errors, case_ratio(results), len(ours), median_of("seconds", ours)]
+    covered = [result["coverage"] for result in ours if "coverage" in result]
+    coverage = f"{np.mean(covered):.0%}" if covered else None
+    return [name, *errors, case_ratio(results), coverage, len(ours), median_of("seconds", ours)]
 
 
 def summary_row(kind, by_case):
@@ -62,7 +64,7 @@ def tables(results):
         "Relative field error, as a geometric mean over seeds. The ratio is the best peer's error "
         f"on each draw over that of {SFL}.",
         table(
-            ["Case", *METHODS, "Ratio", f"{SFL} seeds", "Fit, s"],
+            ["Case", *METHODS, "Ratio", "In 95% band", f"{SFL} seeds", "Fit, s"],
             [case_row(*item) for item in by_case.items()],
         ),
         table(

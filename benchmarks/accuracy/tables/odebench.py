@@ -4,7 +4,7 @@ from ..case import SFL
 from ..odebench import PASSING_R2, TASKS
 from .markdown import grouped, median_of, table
 
-TARGETS = {"clean": "95% / 80%", "noisy": "88% / 60%"}
+TARGETS = {"clean": "95% / 80%", "noisy": "88% / 62%"}
 
 
 def missed(task, results):

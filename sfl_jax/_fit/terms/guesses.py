@@ -86,7 +86,8 @@ def _of_one(table: Table, k: int) -> Iterator[Variable]:
         yield _power(table, size, constant, -1)
         yield _power(table, square, constant, -1)
     if table.positive[k]:
-        yield from (_power(table, size + square, 0.1, -1, ratio) for ratio in (0.3, 2.0))
+        for constant, ratio in itertools.product((0.1, 0.5), (0.3, 1.0, 3.0)):
+            yield _power(table, size + square, constant, -1, ratio)
         for constant in (0.0, 0.3):
             parameters = np.array([constant, 1, 1.0])
             yield Variable(table, Link.LOG, (0, *size), parameters, (constant > 0, True, False))

@@ -168,7 +168,16 @@ def _best_equation(
         terms = reselected(best, [*plain, rate._replace(output=min(problem.maps))], rate.derived)
         if is_allowed(terms):
             best = min(best, improved(best.with_terms(terms, 8), seen), key=_score)
-    return _explored(best, Screen(problem, table, guessed), seen) if guessed else best
+    if not guessed:
+        return best
+    best = _explored(best, Screen(problem, table, guessed), seen)
+    # A few exponentials or sigmoids can mimic a fraction, and no one move leads from them to it.
+    mimicked = {k for each in best.variables if not each.numerators for k in each.coordinates}
+    mimicked = {k for k in mimicked if table.positive[k]}
+    if fractions := [v for v in guessed if v.numerators and set(v.coordinates) <= mimicked]:
+        afresh = _explored(best.with_terms((), 0), Screen(problem, table, fractions), seen)
+        best = min(best, afresh, key=_score)
+    return best
 
 
 def _with_remainders(best: Fit, kernel: np.ndarray) -> _Options:
