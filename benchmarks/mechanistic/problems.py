@@ -1,5 +1,6 @@
 """The estimation problems of `mechanistic.json`, as equations and tables."""
 
+import collections
 import itertools
 import json
 import re
@@ -67,7 +68,7 @@ class Problem:
             f"{k} = {by_run([c['set'][k] for c in conditions])}" for k in conditions[0]["set"]
         ]
         for k, output in enumerate(self.outputs):
-            lines += [f"out_{k} = {self.formula(output)}"] + [f"std(out_{k}) = sd"] * (
+            lines += [f"out_{k} = {self.formula(output)}"] + [f"std(out_{k}) = sd_{k}"] * (
                 not self.sigmas
             )
         text = "\n".join(lines)
@@ -77,13 +78,19 @@ class Problem:
         return sfl.ODE(text, **given)
 
     def as_data(self):
-        """One row for each measurement, since each has its own noise."""
-        conditions, runs = list(self.entry["conditions"]), []
+        """Each output has a column, and an input for its noise. Replicates get further rows."""
+        conditions, width, runs = list(self.entry["conditions"]), len(self.outputs), []
         for k, condition in enumerate(conditions):
-            rows = sorted((row for row in self.rows if row[0] == condition), key=lambda row: row[1])
-            ys = [[self.measured(r) if r[2] == o else np.nan for o in self.outputs] for r in rows]
-            us = [[1.0 if self.sigmas else r[4], *np.eye(len(conditions))[k]] for r in rows]
-            runs.append(([row[1] for row in rows], np.array(ys), np.array(us)))
+            table, repeats = {}, collections.Counter()
+            for row in (row for row in self.rows if row[0] == condition):
+                repeats[row[1], row[2]] += 1
+                blank = np.repeat([[np.nan], [1.0]], width, axis=1)
+                cells = table.setdefault((row[1], repeats[row[1], row[2]]), blank)
+                deviation = 1.0 if self.sigmas else row[4]
+                cells[:, self.outputs.index(row[2])] = self.measured(row), deviation
+            ys, sds = np.stack([table[key] for key in sorted(table)], axis=1)
+            marks = np.tile(np.eye(len(conditions))[k], (len(ys), 1))
+            runs.append(([t for t, _ in sorted(table)], ys, np.hstack([sds, marks])))
         ts, ys, us = map(list, zip(*runs, strict=True))
         return sfl.Trajectories(
             [np.array(t, float) for t in ts],
@@ -91,7 +98,10 @@ class Problem:
             us,
             input_mode="held",
             state_names=[f"out_{k}" for k in range(len(self.outputs))],
-            input_names=["sd", *(f"in_{k}" for k in range(len(conditions)))],
+            input_names=[
+                *(f"sd_{k}" for k in range(width)),
+                *(f"in_{k}" for k in range(len(conditions))),
+            ],
         )
 
     def symbolic(self):

@@ -108,7 +108,9 @@ def with_relative_noise(fit: Fit) -> Fit:
             misses = knees * (np.arcsinh(y / knees) - np.arcsinh(h / knees))
             costs = len(y) * np.log(np.mean(misses**2, axis=1) + (_LEAST_NOISE * knees[-1]) ** 2)
             costs = (costs + np.log1p((y / knees) ** 2).sum(axis=1)) / 2
-            costs[1:] += _RELATIVE_COST + 0.2 * np.arange(len(costs) - 1)
+            # Noise is seldom in proportion to a quantity that is often of either sign.
+            is_signed = np.abs(np.mean(y)) < np.mean(np.abs(y)) * 0.9
+            costs[1:] += _RELATIVE_COST * (1 + 2 * is_signed) + 0.2 * np.arange(len(costs) - 1)
             # Scaled so that a typical value has its spread as its deviation, as before.
             knee = knees[costs.argmin(), 0]
             chosen[k] = np.hypot(absolute[k], relative[k] * size) / np.hypot(knee, size)

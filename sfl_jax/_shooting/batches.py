@@ -47,7 +47,8 @@ def descend_all(
     for start in range(0, len(members), batch):
         some = list(members[start : start + batch])
         stacked = jax.tree.map(stack, *some, *some[:1] * (batch - len(some)))
-        found = descend(task, stacked, np.asarray(steps), np.asarray(tolerance, dtype))
+        limits = np.where(np.arange(batch) < len(some), steps, -1)
+        found = descend(task, stacked, limits, np.asarray(tolerance, dtype))
         leaves, structure = jax.tree.flatten(jax.device_get(found))
         results += [structure.unflatten([x[k, ...] for x in leaves]) for k in range(len(some))]
     return results

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._numerics import heavy_tails
 from .._numerics.compiling import compiled
+from .._numerics.device import platform
 from .._numerics.linalg import unpivoted_inverse
 from .._numerics.trees import Stored
 from .._solvers import Noise
@@ -116,32 +117,38 @@ def path_slopes(task: Task, member: Member, path: Path) -> tuple[Path, Path]:
     return Path(*(s[..., :count] for s in slopes)), Path(*(s[..., own] for s in slopes))
 
 
-def linearise(task: Task, member: Member) -> Linearisation:
+def linearise(task: Task, member: Member, to_beat: Array | None = None) -> Linearisation:
+    """The slopes are most of the work, so they stay zero if the cost is not below `to_beat`."""
     path, seen = paths(task, member), ~jnp.isnan(task.course.ys)
     misses, by_output, log_deviations = _misses(task, member.noise, path.outputs)
     level, weights, misfit = _likelihood(task, misses**2, seen)
     roots = jnp.sqrt(weights)[..., None]
+    (cost, slope, curvature), (own_cost, own_slope, own_curvature) = _priors(task, member)
+    misfit += log_deviations
+    bare = _blank(task, member)._replace(
+        cost=misfit + cost + own_cost, misfit=misfit, path=path, misses=misses, level=level
+    )
 
     def rows(slopes: Path) -> Array:
         scaled = jnp.where(seen[..., None], (roots * by_output[..., None]) * slopes.outputs, 0)
         return scaled.reshape(len(seen), seen[0].size, scaled.shape[-1])
 
-    shared, own = map(rows, path_slopes(task, member, path))
-    residuals = (roots[..., 0] * misses).reshape(len(misses), -1, 1)
-    flat = shared.reshape(residuals.size, shared.shape[-1])
-    (cost, slope, curvature), (own_cost, own_slope, own_curvature) = _priors(task, member)
-    misfit += log_deviations
-    return Linearisation(
-        cost=misfit + cost + own_cost,
-        misfit=misfit,
-        path=path,
-        misses=misses,
-        level=level,
-        normal=flat.T @ flat + jnp.diag(curvature),
-        cross=own.mT @ shared,
-        own_normal=own.mT @ own + jax.vmap(jnp.diag)(own_curvature),
-        gradient=residuals.ravel() @ flat + slope,
-        own_gradient=jnp.sum(own * residuals, axis=1) + own_slope,
+    def with_slopes() -> Linearisation:
+        shared, own = map(rows, path_slopes(task, member, path))
+        residuals = (roots[..., 0] * misses).reshape(len(misses), -1, 1)
+        flat = shared.reshape(residuals.size, shared.shape[-1])
+        return bare._replace(
+            normal=flat.T @ flat + jnp.diag(curvature),
+            cross=own.mT @ shared,
+            own_normal=own.mT @ own + jax.vmap(jnp.diag)(own_curvature),
+            gradient=residuals.ravel() @ flat + slope,
+            own_gradient=jnp.sum(own * residuals, axis=1) + own_slope,
+        )
+
+    return (
+        with_slopes()
+        if to_beat is None
+        else lax.cond(bare.cost < to_beat, with_slopes, lambda: bare)
     )
 
 
@@ -267,7 +274,7 @@ def descend_one(task: Task, start: Member, steps: Any, tolerance: Any) -> Descen
         is_first = count == 0  # It only linearises, so that this is compiled once.
         trial, promise = stepped(task, member, at)
         trial = _either(is_first, member, trial)
-        found = linearise(task, trial)
+        found = linearise(task, trial, at.cost)
         size = jnp.sqrt(jnp.sum(found.gradient**2) + jnp.sum(found.own_gradient**2))
         is_finite = jnp.isfinite(found.cost + size + jnp.trace(found.normal))
         gain = jnp.where(is_finite, at.cost - found.cost, -jnp.inf)
@@ -312,5 +319,12 @@ def _either(condition: Array, first: Any, second: Any) -> Any:
 
 @compiled
 def descend(task: Task, members: Member, steps: Any, tolerance: Any) -> Descent:
-    """A batch of members, side by side."""
-    return jax.vmap(lambda member: descend_one(task, member, steps, tolerance))(members)
+    """A batch of members, each with its own most steps. With -1, a member is only padding."""
+
+    def one(pair: tuple[Member, Array]) -> Descent:
+        return descend_one(task, *pair, tolerance)
+
+    # On a CPU, members that go in turn stay in the cache, and none waits for the slowest.
+    return (
+        lax.map(one, (members, steps)) if platform() == "cpu" else jax.vmap(one)((members, steps))
+    )

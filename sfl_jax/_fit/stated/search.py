@@ -14,8 +14,13 @@ GAINS = (1.0, 0.3, 0.08, 0.0)
 _ROUND_STEPS, _MOST_ROUNDS_EACH = 12, 12
 # Fits within this many nats count as the same optimum.
 _SAME = 0.1
+# Within this many times that, a 95% test cannot tell two fits apart: the worse one counts as
+# finding the best again, and the better one is no reason to search for longer.
+_ALIKE = 19
+# The steps are shortened once this many leading fits have depended on their length.
+_MOST_SPURIOUS = 3
 # Work counts nodes times unknowns, and patience the rounds for each parameter.
-_LEAST_ROUNDS, _MOST_ROUNDS, _WORK, _PATIENCE = 16, 1000, 1e6, 10
+_LEAST_ROUNDS, _MOST_ROUNDS, _WORK, _PATIENCE = 16, 1000, 1e6, 8
 
 
 class _Runner(NamedTuple):
@@ -60,19 +65,18 @@ def search(
         leading = [end for end, _ in finished if not ends or end.at.cost < ends[0].at.cost]
         checked = dict(zip(map(id, leading), _checked(task, leading), strict=True))
         for end, is_independent in finished:
-            true = checked.get(id(end), end)
-            is_better = not ends or true.at.cost < ends[0].at.cost - resolution(true)
+            true, is_spurious = checked.get(id(end), (end, False))
+            spurious += is_spurious
+            is_better = not ends or true.at.cost < ends[0].at.cost - _ALIKE * resolution(true)
             improved = count if is_better else improved
-            spurious += np.isfinite(end.at.cost) and true.at.cost > end.at.cost + 10 * resolution(
-                end
-            )
             independent += [float(true.at.cost)] * is_independent
             ends = sorted([*ends, true], key=lambda end: end.at.cost)[: 4 * BATCH]
-        if spurious >= BATCH:  # The search is fitting the integrator's error.
-            task, spurious = finer(task), -BATCH * count
+        if spurious >= _MOST_SPURIOUS:  # The search is fitting the integrator's error.
+            task, spurious = finer(task), -BATCH - count
             runners += [_Runner(restarted(end.member), False) for end in _distinct(ends)[:BATCH]]
     last = descend_all(task, [restarted(r.member, gain=0.0) for r in runners], _ROUND_STEPS)
-    ends = [end for end in (*ends, *_checked(task, last)) if np.isfinite(end.at.cost)]
+    ends += [end for end, _ in _checked(task, last)]
+    ends = [end for end in ends if np.isfinite(end.at.cost)]
     return task, sorted(ends, key=lambda end: end.at.cost)
 
 
@@ -99,12 +103,17 @@ def _round(
     return finished, going
 
 
-def _checked(task: Task, ends: list[Descent]) -> list[Descent]:
-    """With the worse of their costs on these steps and on far shorter ones."""
+def _checked(task: Task, ends: list[Descent]) -> list[tuple[Descent, bool]]:
+    """With the worse of their costs on these steps and on far shorter ones; and if those differ."""
     integrator = replace(task.integrator, substeps=np.asarray(4))
     again = descend_all(replace(task, integrator=integrator), [end.member for end in ends], 0)
-    pairs = zip(ends, again, strict=True)
-    return [a._replace(at=a.at._replace(cost=max(a.at.cost, b.at.cost))) for a, b in pairs]
+    return [
+        (
+            a._replace(at=a.at._replace(cost=max(a.at.cost, b.at.cost))),
+            bool(np.isfinite(a.at.cost) and abs(a.at.cost - b.at.cost) > 10 * resolution(a)),
+        )
+        for a, b in zip(ends, again, strict=True)
+    ]
 
 
 def resolution(end: Descent) -> float:
@@ -120,10 +129,10 @@ def _is_explored(costs: list[float], best: Descent) -> bool:
 
     It must do so more often the more starts that took, and if its misses are not noise.
     """
-    hits = int(np.sum(np.array(costs) < best.at.cost + resolution(best)))
+    hits = int(np.sum(np.array(costs) < best.at.cost + _ALIKE * resolution(best)))
     if not hits:
         return False
-    doubt = 8 if redundancy(best.at.misses, best.at.misses != 0) > 1 else 1
+    doubt = 4 if redundancy(best.at.misses, best.at.misses != 0) > 1 else 1
     return bool(hits >= 3 * doubt + np.log2(len(costs) / hits) * len(best.member.shared) / 4)
 
 
