@@ -59,6 +59,13 @@ def held_out_samples(recording: Recording) -> np.ndarray:
     return (np.arange(len(runs)) - np.searchsorted(runs, runs)) / np.bincount(runs)[runs] >= 2 / 3
 
 
+def kept_in(recording: Recording) -> Trajectories:
+    """The stretches that are not held out."""
+    is_held_out = held_out_samples(recording)
+    first, end = bounds_of(2 * recording.runs + is_held_out)
+    return pieces_of(recording, first[~is_held_out[first]], end[~is_held_out[first]])
+
+
 class Contest(NamedTuple):
     """Forecasts from a few origins in each stretch, given the samples before them.
 

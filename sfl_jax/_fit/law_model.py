@@ -1,6 +1,6 @@
 """From a fit by shooting to a model."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from .._shooting.law import AbstractLaw, with_values
 from .._shooting.tracking import MOST_WINDOW, Habits
 from .._solvers import Expansion, LowRank, Noise
 from .._stencils import CentredAdams
+from .intervals import Uncertainty
 from .polishing import Fit
 
 _CENTRES = 64
@@ -29,16 +30,6 @@ _MOST_REDUNDANCY = 9.0
 _ANYWHERE, _AS_BEFORE = 2.0, 0.05
 # Likewise the size of an offset that the training runs could not have shown.
 _UNSEEN_OFFSET = 0.25
-
-
-class Uncertainty(NamedTuple):
-    """The fields of `Estimate` that describe the parameters."""
-
-    root: np.ndarray
-    bounds: np.ndarray = np.zeros((2, 0))
-    is_profiled: np.ndarray = np.zeros(0, bool)
-    groups: np.ndarray = np.zeros(0, int)
-    names: tuple[str, ...] = ()
 
 
 def fitted_law(fit: Fit) -> AbstractLaw:

@@ -10,6 +10,7 @@ from .._judging.assessment import Assessment, Doubt, assess
 from .._models import Field
 from .._numerics.trees import as_dtype, replace
 from .choice import ROLLOUT_MARGIN, Choice, held_out_replay
+from .contest import kept_in
 from .validation import make_pieces, predictable_pieces, replayed, rollout_error
 
 Finish = Callable[[Choice], tuple[Field, Choice]]
@@ -60,7 +61,8 @@ def _assessment(model: Field, choice: Choice, data: Trajectories) -> Assessment:
         held_out = held_out_replay(candidate)
     freedom = candidate.freedom + len(model.scale) * len(data)
     is_unchecked = held_out is None and choice.name != "sparse"
-    return assess(data, training, held_out, freedom, [Doubt.FEW] * is_unchecked)
+    trained_on = None if held_out is None else kept_in(candidate.layout.recording)
+    return assess(data, training, held_out, freedom, [Doubt.FEW] * is_unchecked, trained_on)
 
 
 def _error(model: Field, choice: Choice) -> float:

@@ -123,13 +123,19 @@ def assess(
     held_out: Replay | None,
     freedom: float,
     doubts: Iterable[Doubt] = (),
+    trained_on: Trajectories | None = None,
 ) -> Assessment:
-    """`freedom` counts the fitted numbers, the runs' starts included."""
+    """`freedom` counts the fitted numbers, the runs' starts included.
+
+    `trained_on` is the data without what was held out, which the baselines must not see either.
+    """
     baselines, outputs = Baselines.of(data), data.xs.shape[-1]
     spread, doubts = np.asarray(baselines.spread)[:outputs], set(doubts)
     error, noise, has_misfit = whiteness(training, spread, freedom)
     judged = held_out or training
-    rivals = baselines.predict(judged.data, judged.lead)
+    rivals = (baselines if trained_on is None else Baselines.of(trained_on)).predict(
+        judged.data, judged.lead
+    )
     compared = np.array(
         [judged._replace(predicted=p).error(spread) for p in (judged.predicted, *rivals)]
     )
@@ -146,7 +152,7 @@ def assess(
         Doubt.MISFIT: has_misfit.any(),
         Doubt.WANDERS: has_misfit.any() and _wanders(data),
         Doubt.PERIODIC: has_misfit.any() and _is_periodic(training, spread),
-        Doubt.CLIPPED: error.max() > _NEGLIGIBLE and any(map(_is_clipped, _columns(data).T)),
+        Doubt.CLIPPED: error.max() > _NEGLIGIBLE and np.isfinite(sensor_limits(data)).any(),
         Doubt.TWINS: _has_twins(_columns(data)),
         Doubt.MEMORISED: is_memorised,
     }
@@ -158,7 +164,7 @@ def assess(
         noise=noise,
         compared=compared,
         leads=leads,
-        misfit=np.sqrt(squares) * (has_misfit.any() or is_memorised),
+        misfit=np.sqrt(squares) * (has_misfit.any() or held_out is not None),
         baselines=baselines,
     )
 
@@ -191,13 +197,15 @@ def _is_periodic(replay: Replay, spread: np.ndarray) -> bool:
     return len(power) > 8 and np.convolve(power[3:], np.ones(3), "valid").max() > power.sum() / 2
 
 
-def _is_clipped(column: np.ndarray) -> bool:
-    levels, counts = np.unique(column[~np.isnan(column)], return_counts=True)
-    if len(levels) < 10:
-        return False
-    ends = ((levels[0], counts[0], counts[1:4]), (levels[-1], counts[-1], counts[-4:-1]))
-    least = max(0.03 * counts.sum(), 4)
-    return any(level and count > max(least, 3 * near.max()) for level, count, near in ends)
+def sensor_limits(data: Trajectories) -> np.ndarray:
+    """Each column's least and largest value if it often sits exactly there, and otherwise NaN."""
+    limits = np.full((2, data.xs.shape[-1]), np.nan)
+    for k, column in enumerate(_columns(data).T):
+        levels, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+        for side, near in ((0, counts[1:4]), (-1, counts[-4:-1])) if len(levels) >= 10 else ():
+            if levels[side] and counts[side] > max(0.03 * counts.sum(), 4, 3 * near.max()):
+                limits[side, k] = levels[side]
+    return limits
 
 
 def _has_twins(columns: np.ndarray) -> bool:

@@ -13,6 +13,9 @@ from .._numerics.trees import Stored, fixed, replace
 from .._shooting.law import AbstractLaw, Scalar, Vector
 from .._symbolic import Expression, number
 
+# In spreads: a limit that is never met, and the width over which a sensor levels off.
+_NO_LIMIT, _KNEE = 1e6, 0.01
+
 
 class Network(AbstractLaw):
     """`dx/dt = shift x + rate_unit * weights @ features`, on centred and scaled states and inputs.
@@ -24,6 +27,7 @@ class Network(AbstractLaw):
         inner: The weights inside each unit.
         output_map: For each measured state `z`, `y = z + offset + Σ a tanh(b z + c)`; the last
             axis holds `a`, `b` and `c`.
+        limits: Of each sensor, below and above, in spreads from the centre. `y` levels off there.
         delay: Of each input, if it has entries, in the unit `delay_unit`.
         before: Each delayed input before a run, as a share of its first value.
         has_readout: Whether an offset or the output map is in use. The user then sees `y` in
@@ -36,6 +40,7 @@ class Network(AbstractLaw):
     offset: Float[Stored, " k"]
     delay: Float[Stored, " taps"]
     before: Float[Stored, " taps"]
+    limits: Float[Stored, "2 k"] = fixed()
     shift: Float[Stored, "n n"] = fixed()
     centre: Float[Stored, " variables"] = fixed()
     spread: Float[Stored, " variables"] = fixed()
@@ -71,6 +76,7 @@ class Network(AbstractLaw):
             "offset": np.zeros(measured),
             "delay": np.zeros(taps),
             "before": np.ones(taps),
+            "limits": np.outer([-_NO_LIMIT, _NO_LIMIT], np.ones(measured)),
             "shift": np.zeros((states, states)) if shift is None else shift,
             "centre": centre,
             "spread": spread,
@@ -91,7 +97,11 @@ class Network(AbstractLaw):
     @property
     def is_bent(self) -> bool:
         """Whether any unit is on, so that no equation describes it."""
-        return bool(self.weights[:, self.term_count :].any() or self.output_map[..., 0].any())
+        return bool(self.weights[:, self.term_count :].any()) or self.has_output_map
+
+    @property
+    def has_output_map(self) -> bool:
+        return bool(self.output_map[..., 0].any() or np.any(np.abs(self.limits) < _NO_LIMIT))
 
     def with_random_units(self, points: np.ndarray, rng: np.random.Generator) -> "Network":
         """Each bends gently across these rows of states and inputs."""
@@ -117,7 +127,10 @@ class Network(AbstractLaw):
         count = len(self.offset)
         z, (a, b, c) = (x - self.centre[: len(x)])[:count], jnp.unstack(self.output_map, axis=2)
         bends = jnp.sum(a * jnp.tanh(b * (z / self.spread[:count])[:, None] + c), axis=1)
-        return x[:count] + self.spread[:count] * (self.offset + bends)
+        shift = self.offset + bends
+        beyond = (z / self.spread[:count] + shift)[None] - self.limits
+        lift, cut = _KNEE * jax.nn.softplus(jnp.stack([-beyond[0], beyond[1]]) / _KNEE)
+        return x[:count] + self.spread[:count] * (shift + lift - cut)
 
     @property
     def measured_states(self) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ from .._shooting.descent import (
     stepped,
 )
 from .._shooting.law import with_values
-from .._shooting.tracking import Habits, first_members, held_space, tracked
+from .._shooting.tracking import Habits, first_members, held, tracked
 from .._solvers import Noise
 from .following import law_of, matched, with_law
 from .law_rollout import needs_clock
@@ -120,7 +120,7 @@ def smooth_law(
 @isolated
 def _smooth(law: Any, habits: Habits, data: Trajectories, nodes: int, std: bool) -> tuple[Any, ...]:
     law, habits = as_dtype((law, habits), data.xs.dtype)
-    task = replace(_task(law, habits, data, nodes, False), space=held_space(habits))
+    task = held(_task(law, habits, data, nodes, False))
     members = first_members(task, habits, data)
     found = tracked(*constant((task, members)), float(jnp.finfo(data.xs.dtype).eps) ** 0.6)
     first = jax.tree.map(lambda x: x[0], members)._replace(

@@ -1,5 +1,6 @@
 """The device that JAX computes on by default, and how much memory it has."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,13 @@ def default_device() -> Any:
 
 def platform() -> str:
     return default_device().platform
+
+
+def each(fn: Callable[..., Any], *batches: Any) -> Any:
+    """Like `vmap`, for loops of unequal length. A CPU takes them in turn, so that none waits."""
+    if platform() == "cpu":
+        return jax.lax.map(lambda arguments: fn(*arguments), batches)
+    return jax.vmap(fn)(*batches)
 
 
 def has_float64() -> bool:

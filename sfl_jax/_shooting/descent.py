@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._numerics import heavy_tails
 from .._numerics.compiling import compiled
-from .._numerics.device import platform
+from .._numerics.device import each
 from .._numerics.linalg import unpivoted_inverse
 from .._numerics.trees import Stored
 from .._solvers import Noise
@@ -34,6 +34,7 @@ class Task(eqx.Module):
     """Attributes:
     per_run: The parameters that each run shifts by a value of its own.
     is_learned: Whether each output's noise is estimated, as a multiple of a member's `noise`.
+    varied: If given, the space holds only these of the law's parameters.
     leniency: An outlier is judged against this many times the variance of the misses.
     """
 
@@ -44,6 +45,7 @@ class Task(eqx.Module):
     is_learned: Bool[Stored, " k"]
     per_run: tuple[int, ...] = eqx.field(static=True, default=())
     leniency: float = eqx.field(static=True, default=1.0)
+    varied: tuple[int, ...] | None = eqx.field(static=True, default=None)
 
     def local(self, shared: Array, own: Array) -> tuple[Array, Array]:
         """One run's parameters and the free entries of its start."""
@@ -51,7 +53,7 @@ class Task(eqx.Module):
         return jnp.asarray(shared).at[np.asarray(self.per_run, int)].add(own[:count]), own[count:]
 
     def run(self, course: Course, gain: Array) -> Run:
-        return Run(self.law, self.space, self.integrator, course, gain)
+        return Run(self.law, self.space, self.integrator, course, gain, self.varied)
 
 
 class Member(NamedTuple):
@@ -284,7 +286,9 @@ def descend_one(task: Task, start: Member, steps: Any, tolerance: Any) -> Descen
         first = jnp.where(member.damping > 0, member.damping, jnp.where(is_finite, size / 2, 0))
         damping = jnp.where(is_first, first, jnp.nan_to_num(factor, nan=5) * member.damping)
         # A small gain means little while the damping still holds the step back.
-        is_settled = (jnp.abs(promise) < tolerance) & ((member.damping < 1e-3) | ~is_kept)
+        is_settled = (jnp.abs(promise) < tolerance) & (
+            (member.damping < jnp.maximum(tolerance, 1e-3)) | ~is_kept
+        )
         is_stuck = ~(damping < _MOST_DAMPING * (1 + jnp.trace(at.normal)))
         member, at = _either(is_kept, (trial, found), (member, at))
         return Descent(
@@ -320,11 +324,4 @@ def _either(condition: Array, first: Any, second: Any) -> Any:
 @compiled
 def descend(task: Task, members: Member, steps: Any, tolerance: Any) -> Descent:
     """A batch of members, each with its own most steps. With -1, a member is only padding."""
-
-    def one(pair: tuple[Member, Array]) -> Descent:
-        return descend_one(task, *pair, tolerance)
-
-    # On a CPU, members that go in turn stay in the cache, and none waits for the slowest.
-    return (
-        lax.map(one, (members, steps)) if platform() == "cpu" else jax.vmap(one)((members, steps))
-    )
+    return each(lambda member, most: descend_one(task, member, most, tolerance), members, steps)

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from .._numerics.one_step import rosenbrock_step, runge_kutta_step
 from .._numerics.trees import Stored, replace
 from .course import Course, delayed_inputs
-from .law import AbstractLaw, Space, Vector, with_values
+from .law import AbstractLaw, Space, Vector, values_of, with_values
 
 
 class Integrator(eqx.Module):
@@ -45,6 +45,7 @@ class Run(NamedTuple):
     integrator: Integrator
     course: Course
     gain: Float[Array, ""]
+    varied: tuple[int, ...] | None
 
     def path(self, v: Vector, free: Vector) -> Path:
         law = self.law_at(v)
@@ -98,7 +99,12 @@ class Run(NamedTuple):
         return Path(chained, jax.vmap(_product)(through, chained) + direct)
 
     def law_at(self, v: Vector) -> AbstractLaw:
-        return with_values(self.law, self.space.natural(v)) if len(v) else self.law
+        if not len(v):
+            return self.law
+        values = self.space.natural(v)
+        if self.varied is not None:
+            values = jnp.asarray(values_of(self.law)).at[np.asarray(self.varied)].set(values)
+        return with_values(self.law, values)
 
     def _nodes(self, law: AbstractLaw) -> Course:
         us = self.course.us

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._data import Trajectories
 from .._numerics.compiling import compiled
+from .._numerics.device import each
 from .._numerics.linalg import log_determinants
 from .._numerics.trees import Stored, replace
 from .._solvers import Noise
@@ -73,15 +74,17 @@ class Followed(NamedTuple):
         return np.asarray(self.task.course.at_samples(values))
 
 
-def held_space(habits: Habits) -> Space:
-    """Without the parameters, so that no slopes are taken in them; unless runs have their own."""
-    if habits.per_run:
-        return habits.space
-    return replace(jax.tree.map(lambda x: x[:0], habits.space), start_size=habits.space.start_size)
+def held(task: Task) -> Task:
+    """With only the parameters that runs have their own of, so that no other slopes are taken."""
+    kept = np.asarray(task.per_run, int)
+    space = jax.tree.map(lambda x: x[kept], replace(task.space, start_size=None))
+    space = replace(space, start_size=task.space.start_size)
+    return replace(task, space=space, per_run=tuple(range(len(kept))), varied=task.per_run)
 
 
 def point_of(task: Task, law: AbstractLaw) -> Array:
-    values = jnp.asarray(values_of(law)[: len(task.space.size)], task.course.ys.dtype)
+    varied = range(len(task.space.size)) if task.varied is None else task.varied
+    values = jnp.asarray(values_of(law)[np.asarray(varied, int)], task.course.ys.dtype)
     return task.space.coordinates(values)
 
 
@@ -96,8 +99,8 @@ def task_on(law: AbstractLaw, habits: Habits, data: Trajectories) -> Task:
     integrator = replace(habits.integrator, stiff=habits.integrator.stiff or needed > 4 * most)
     course = make_course(data, law, rounded_nodes(steps + 2 * len(law.jump_times) + 1))
     is_learned = np.zeros(data.xs.shape[-1], bool)
-    return Task(
-        law, held_space(habits), integrator, jax.device_get(course), is_learned, habits.per_run
+    return held(
+        Task(law, habits.space, integrator, jax.device_get(course), is_learned, habits.per_run)
     )
 
 
@@ -130,17 +133,21 @@ class Tracked(NamedTuple):
     surprise: Array
 
 
-def tracked(task: Task, rivals: Member, tolerance: float = 1e-3) -> Tracked:
+def tracked(task: Task, rivals: Member, tolerance: float) -> Tracked:
     """Each run's likeliest own values, under the prior that gives it the greatest evidence."""
 
     def descent(member: Member, first_gain: Array) -> tuple[Any, ...]:
-        def stage(own: Array, gain: Array) -> tuple[Array, Any]:
+        def stage(own: Array, setting: tuple[Array, Array]) -> tuple[Array, Any]:
+            gain, steps = setting
             start = member._replace(own=own, gain=jnp.maximum(gain, member.gain))
-            end = descend_one(task, start, _STEPS, jnp.where(gain > 0, 0.1, tolerance))
+            end = descend_one(task, start, steps, jnp.where(gain > 0, 0.1 * len(own), tolerance))
             return end.member.own, (end.at.misses, end.at.own_normal, jnp.isfinite(end.at.cost))
 
-        own, ends = jax.lax.scan(stage, member.own, jnp.stack([first_gain, 0 * first_gain]))
-        misses, normal, is_finite = (each[-1] for each in ends)
+        steps = jnp.array([jnp.where(first_gain > member.gain, _STEPS // 3, -1), _STEPS])
+        own, ends = jax.lax.scan(
+            stage, member.own, (jnp.stack([first_gain, 0 * first_gain]), steps)
+        )
+        misses, normal, is_finite = (both[-1] for both in ends)
         unusual = (own - member.own_mean) ** 2 * member.own_precision
         volume = jax.vmap(_log_determinant)(normal) - jnp.log(
             jnp.maximum(member.own_precision, 1e-4)
@@ -155,7 +162,7 @@ def tracked(task: Task, rivals: Member, tolerance: float = 1e-3) -> Tracked:
         )
 
     # The first is nudged at first, so that a poor guess of the unmeasured states finds the data.
-    costs, *found = jax.vmap(descent)(rivals, jnp.zeros_like(rivals.gain).at[0].set(0.5))
+    costs, *found = each(descent, rivals, jnp.zeros_like(rivals.gain).at[0].set(0.5))
     best = costs.argmin(axis=0), jnp.arange(costs.shape[1])
     own, normal, misses, unusual, mean, precision = (
         x[best] for x in (*found, rivals.own_mean, rivals.own_precision)
@@ -177,7 +184,7 @@ def _log_determinant(matrix: Array) -> Array:
 
 @compiled
 def _track(task: Task, habits: Habits, data: Trajectories) -> Tracked:
-    return tracked(task, first_members(task, habits, data))
+    return tracked(task, first_members(task, habits, data), 3e-3 * len(data.xs))
 
 
 def masked(data: Trajectories, is_kept: np.ndarray) -> Trajectories:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._judging.assessment import sensor_limits
 from ..._laws import Network
 from ..._numerics.trees import replace
 from ..._shooting.batches import BATCH, is_batched, restarted
@@ -45,6 +46,9 @@ def _network_task(trials: Trials, units: int, degree: int, delays: bool) -> tupl
         shift=np.eye(states, k=measured) * is_derived[:, None],
         delay_unit=recording.timescale if delays else None,
     )
+    if network.output_map.size:
+        limits = (sensor_limits(trials.data) - scales.centre[:measured]) / scales.spread[:measured]
+        network = replace(network, limits=np.where(np.isnan(limits), network.limits, limits))
     space = Space.linear(values_of(network), 1.0, recording.spread)
     space = replace(space, low=np.where(marks(network, delay=1, before=1), 0, space.low))
     space = replace(space, high=np.where(marks(network, before=1), 1, space.high))

@@ -1,6 +1,7 @@
 """Fitting a candidate on the training part, entering it in the contest, and finishing it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +19,9 @@ from ..._shooting.descent import Member, Task
 from ..._shooting.law import Space, values_of, with_values
 from ..._shooting.path import Integrator
 from ..._solvers import Noise
-from ..contest import Contest, Entry, bounds_of, pieces_of
+from ..contest import Contest, Entry, bounds_of, kept_in, pieces_of
+from ..intervals import Uncertainty
 from ..law_model import (
-    Uncertainty,
     fitted_law,
     habits_of,
     has_offsets,
@@ -29,13 +30,14 @@ from ..law_model import (
     training_replay,
 )
 from ..polishing import Fit, relevant, with_enough_substeps, with_pooling, with_relative_noise
+from .rehearsal import dissent
 
 _STEPS_PER_TIMESCALE, _MOST_PARTS = 2.0, 8
 ROUND_STEPS, ROUNDS = 15, 8
 # Where a model is only approximate, its worst misses are what it has to learn from.
 _LENIENCY = 9.0
 # A held-out error within this factor may be bad luck.
-_NEARLY = 1.5
+_NEARLY = 2.0
 # The precision of the prior on linear weights and on starts, and that which switches a part off.
 LOOSE, OFF = 0.05, 1e10
 # Hidden states can be mixed at will, and a draw far along such a mixing is another model.
@@ -112,6 +114,9 @@ class Trials(NamedTuple):
         ends = descend_all(task, members, steps, 1e-2)
         return [Fit(task, end) for end in ends if np.isfinite(end.at.cost)]
 
+    def _dissent(self, fits: list[Fit]) -> np.ndarray:
+        return dissent(fits, self.contest.recording.spread[: self.data.xs.shape[-1]])
+
     def _entry(self, name: str, fit: Fit) -> Entry:
         law = fitted_law(fit)
         is_equation = not (isinstance(law, Network) and law.is_bent)
@@ -119,6 +124,8 @@ class Trials(NamedTuple):
 
     def entries(self, name: str, fits: list[Fit], groups: np.ndarray) -> list[Entry]:
         """Whichever wins, those of its kind that did nearly as well are finished beside it."""
+        if name == "network":
+            fits = list(itertools.compress(fits, np.isfinite(self._dissent(fits))))
         entries = [self._entry(name, fit) for fit in fits]
 
         def peers(entry: Entry) -> list[Fit]:
@@ -155,8 +162,12 @@ class Trials(NamedTuple):
         # Having seen all the data, a model that forecasts it worse has been broken.
         limit = 1.1 * entry.error
         fits = [f for f in fits if self._entry(entry.name, f).error < limit] or [unchanged]
-        redundancy = min(fit.redundancy for fit in fits)
-        fit = min(fits, key=lambda fit: _penalised_misfit(fit, redundancy))
+        if entry.name == "network" and self.data.us is not None:
+            risks = np.hypot(self._dissent(fits), [2 * _rms_miss(fit) for fit in fits])
+            fit = fits[risks.argmin()] if np.isfinite(risks).any() else unchanged
+        else:
+            redundancy = min(fit.redundancy for fit in fits)
+            fit = min(fits, key=lambda fit: _penalised_misfit(fit, redundancy))
         fit = with_relative_noise(fit) if fit.redundancy == 1 and not gain else fit
         fit = with_enough_substeps(with_pooling(fit) if has_offsets(fit) else fit, ROUND_STEPS)[0]
         return self._model(entry, fit)
@@ -166,7 +177,7 @@ class Trials(NamedTuple):
         if isinstance(law, Network):
             # Given what is inside the units the model is linear, so that its draws are sound.
             varied = varied & (marks(law, weights=1, delay=1) > 0)
-            has_readout = may_have_offsets(fit) or bool(law.output_map[..., 0].any())
+            has_readout = may_have_offsets(fit) or law.has_output_map
             law = replace(law, has_readout=has_readout)
         variances, directions = np.linalg.eigh(fit.redundancy * fit.covariance(varied).shared)
         uncertainty = Uncertainty(
@@ -177,8 +188,19 @@ class Trials(NamedTuple):
         training = training_replay(fit, self.data)
         if fit.member.gain:  # A nudged path is no simulation.
             training = self._entry(entry.name, fit).replay._replace(lead=self.contest.lead)
-        assessment = assess(self.data, training, entry.replay, fit.freedom)
+        assessment = assess(
+            self.data,
+            training,
+            entry.replay,
+            fit.freedom,
+            trained_on=kept_in(self.contest.recording),
+        )
         return law_field(fit, law, self.data, names, uncertainty, assessment, entry.name)
+
+
+def _rms_miss(fit: Fit) -> float:
+    """Over the spread."""
+    return float(np.sqrt(np.mean(fit.end.at.level**2)))
 
 
 def _penalised_misfit(fit: Fit, redundancy: float) -> float:

@@ -15,10 +15,10 @@ from ..._numerics.trees import replace
 from ..._shooting.batches import descend_all, restarted
 from ..._shooting.descent import Member, Task
 from ..._shooting.tracking import part
-from ..law_model import Uncertainty, fitted_law, law_field, training_replay
+from ..intervals import intervals
+from ..law_model import fitted_law, law_field, training_replay
 from ..polishing import Fit, with_enough_substeps, with_pooling, with_relative_noise
 from .grey_box import with_correction
-from .intervals import intervals
 from .posing import Posed, course_for
 from .search import GAINS, resolution, search
 
@@ -37,7 +37,7 @@ def finished(posed: Posed, fit: Fit, doubts: list[Doubt], tick: Callable[[], Any
         fit = with_correction(fit, posed.first, rows, tick)
     fit, is_accurate = with_enough_substeps(with_pooling(with_relative_noise(fit)))
     doubts += [Doubt.INACCURATE] * (not is_accurate)
-    uncertainty = Uncertainty(*intervals(fit, len(posed.names)), posed.names)
+    uncertainty = intervals(fit, posed.names)
     assessment = assess(posed.data, training_replay(fit, posed.data), None, fit.freedom, doubts)
     given = posed.data, posed.state_names, uncertainty, assessment
     return law_field(fit, fitted_law(fit), *given, "stated")

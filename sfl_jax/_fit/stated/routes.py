@@ -14,12 +14,12 @@ from ..._shooting.law import values_of
 from ..._symbolic import ODE
 from ..._symbolic.ode import MOST_PARAMETERS
 from ..finish import state_names
-from ..law_model import Uncertainty, estimate_of, fitted_law
+from ..intervals import intervals
+from ..law_model import estimate_of, fitted_law
 from ..polishing import Fit
 from ..request import Request
 from .estimation import best_fit, finished, misfit, nudged_fit
 from .grey_box import extended, widened
-from .intervals import intervals
 from .posing import count_states, pose_code, pose_text
 
 # A `known` with more numbers than this is a network, whose weights mean nothing one by one.
@@ -82,11 +82,9 @@ def _with_intervals(request: Request, model: Field, near: Fit, names: tuple[str,
     rates = np.asarray(wide.expansion(wide.expansion.centres)) / fit.task.law.correction.rate_unit  # pyright: ignore[reportAttributeAccessIssue]
     member = member._replace(precision=member.precision / (np.mean(rates**2) + 1e-12))
     fit = fit.with_member(member).with_starts_found(member.gain)
-    root, bounds, is_profiled, groups = intervals(fit, len(names), profiles=False)
-    values, directions = np.linalg.eigh(root[: len(names)] @ root[: len(names)].T)
-    estimate = estimate_of(
-        fit, Uncertainty(directions * np.sqrt(values.clip(0)), bounds, is_profiled, groups, names)
-    )
+    found = intervals(fit, names, profiles=False)
+    values, directions = np.linalg.eigh(found.root[: len(names)] @ found.root[: len(names)].T)
+    estimate = estimate_of(fit, found._replace(root=directions * np.sqrt(values.clip(0))))
     estimate = replace(
         estimate, habits=replace(estimate.habits, space=task.space, precision=0 * shared)
     )

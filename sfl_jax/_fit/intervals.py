@@ -6,8 +6,8 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.special import stdtrit
 
-from ..._shooting.batches import descend_all, restarted
-from ..polishing import Fit
+from .._shooting.batches import descend_all, restarted
+from .polishing import Fit
 
 # In coordinates where one is a large change, a direction that is looser than this is open.
 _OPEN = 30.0
@@ -18,11 +18,14 @@ _PROFILE_ROUNDS, _MOST_PROFILED = 8, 32
 _WIDEST_DRAW = 2.0
 
 
-class Intervals(NamedTuple):
+class Uncertainty(NamedTuple):
+    """The fields of `Estimate` that describe the parameters."""
+
     root: np.ndarray
-    bounds: np.ndarray
-    is_profiled: np.ndarray
-    groups: np.ndarray
+    bounds: np.ndarray = np.zeros((2, 0))
+    is_profiled: np.ndarray = np.zeros(0, bool)
+    groups: np.ndarray = np.zeros(0, int)
+    names: tuple[str, ...] = ()
 
 
 def inflation(fit: Fit) -> tuple[float, float]:
@@ -38,8 +41,9 @@ def inflation(fit: Fit) -> tuple[float, float]:
     return max(count / left, 1) * fit.redundancy, float(stdtrit(freedom, 0.975))
 
 
-def intervals(fit: Fit, named: int, profiles: bool = True) -> Intervals:
-    """Of the first `named` parameters, in the coordinates of the search."""
+def intervals(fit: Fit, names: tuple[str, ...], profiles: bool = True) -> Uncertainty:
+    """Of the first parameters, which have these names, in the coordinates of the search."""
+    named = len(names)
     (factor, quantile), space, point = inflation(fit), fit.task.space, fit.member.shared
     covariance = _positive_covariance(fit)
     # A plain parameter may have ended far from the size of its guess.
@@ -66,7 +70,7 @@ def intervals(fit: Fit, named: int, profiles: bool = True) -> Intervals:
             :, None
         ]
     bounds = point[:named] + np.array([[-1], [1]]) * widths
-    return Intervals(root, bounds, is_profiled, groups.reshape(named).astype(int))
+    return Uncertainty(root, bounds, is_profiled, groups.reshape(named).astype(int), names)
 
 
 def _positive_covariance(fit: Fit) -> np.ndarray:
