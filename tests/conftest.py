@@ -19,10 +19,11 @@ import jaxtyping
 import numpy as np
 import pytest
 
-import tests.typechecking  # noqa: F401
+import tests.typechecking
 
 # Arrays on the host stay in NumPy, under the same annotations.
 jaxtyping.Array = jax.Array | np.ndarray | np.generic
+jaxtyping.jaxtyped = tests.typechecking.outside_functions(jaxtyping.jaxtyped)
 jaxtyping.install_import_hook("sfl_jax", "tests.typechecking.checked")
 
 from sfl_jax._numerics.compiling import cpu_options  # noqa: E402

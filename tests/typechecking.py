@@ -15,3 +15,12 @@ def checked(function):
     if function.__annotations__.get("return") is Self:  # Beartype needs the class for that.
         del function.__annotations__["return"]
     return _check(function)
+
+
+def outside_functions(jaxtyped):
+    """An inner function would be decorated anew on every call of the outer one, which is slow."""
+
+    def decorator(*, typechecker):
+        return lambda f: f if "<locals>" in f.__qualname__ else jaxtyped(typechecker=typechecker)(f)
+
+    return decorator

@@ -23,7 +23,14 @@ TABLES = {
     "odebench": odebench_tables.tables,
     "measured": measured_tables.tables,
 }
-METHODS = (SFL, *field_suite.PEERS, "physical_model", "zero", "exact_components")
+METHODS = (
+    SFL,
+    *field_suite.PEERS,
+    "physical_model",
+    "zero",
+    "exact_components",
+    measured.PERTURBED,
+)
 
 
 def parse_options():

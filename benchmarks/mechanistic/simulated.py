@@ -3,9 +3,12 @@
 import contextlib
 import json
 import time
+from functools import partial
 
+import diffrax
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import sympy
 from scipy.integrate import solve_ivp
@@ -29,7 +32,9 @@ class Protocol:
         )
         symbols = {name: sympy.Symbol(name) for name in (*self.states, *self.names)}
         arguments = [[symbols[name] for name in part] for part in (self.states, self.names)]
-        self.rates = sympy.lambdify(arguments, [sympy.sympify(e, symbols) for e in entry["rhs"]])
+        rates = [sympy.sympify(e, symbols) for e in entry["rhs"]]
+        self.rates = sympy.lambdify(arguments, rates)
+        self.jax_rates = sympy.lambdify(arguments, rates, "jax")
         self.ts = np.unique(np.concatenate(list(entry["times"].values())))
         self.is_seen = np.stack([np.isin(self.ts, entry["times"][s]) for s in self.states], axis=1)
         self.is_relative = entry["noise"].startswith("lognormal")
@@ -78,6 +83,26 @@ class Protocol:
             first = np.append(np.log(guess), start)
             return natural(least_squares(residuals, first, max_nfev=100, diff_step=1e-6).x)
         return np.full(count + len(start), np.nan)
+
+    def shoot_in_jax(self, ys, guess):
+        """Likewise by Optimistix on Diffrax, where every state is measured. Only the parameters."""
+        import optimistix
+
+        def residuals(unknowns, _):
+            path = diffrax.diffeqsolve(
+                diffrax.ODETerm(lambda t, x, logs: jnp.array(self.jax_rates(x, jnp.exp(logs)))),
+                *(diffrax.Tsit5(), self.ts[0], self.ts[-1], None, *unknowns),
+                saveat=diffrax.SaveAt(ts=self.ts),
+                stepsize_controller=diffrax.PIDController(1e-5, 1e-5),
+                adjoint=diffrax.ForwardMode(),
+                max_steps=1000,
+                throw=False,
+            )
+            return jnp.nan_to_num(path.ys - ys, nan=1e6, posinf=1e6, neginf=1e6)
+
+        solver, first = optimistix.LevenbergMarquardt(1e-4, 1e-4), (ys[0], jnp.log(guess))
+        found = optimistix.least_squares(residuals, solver, first, max_steps=50, throw=False)
+        return jnp.exp(found.value[1])
 
     def error(self, path):
         return float(
@@ -149,7 +174,9 @@ def batch(options, fits=1000, looped=20):
         values = np.asarray(fn())[:looped, : len(guess)]
         return time.perf_counter() - start, float(np.sqrt(np.mean((values - protocol.truth) ** 2)))
 
-    first, (warm, error) = timed(lambda: refit(ys))[0], timed(lambda: refit(ys))
-    loop, loop_error = timed(lambda: [protocol.shoot(y, guess, y[0]) for y in ys[:looped]])
-    header("Fits", "First call, s", "Warm, s", "RMSE", "SciPy, s", "RMSE")
-    row(fits, first, warm, error, loop * fits / looped, loop_error)
+    peer = jax.jit(jax.vmap(lambda ys: protocol.shoot_in_jax(ys, guess)))
+    header("Method", "Fits", "First call, s", "Warm, s", f"RMSE of the first {looped}")
+    for name, fn in (("sfl_jax", refit), ("Optimistix", peer)):
+        row(name, fits, timed(partial(fn, ys))[0], *timed(partial(fn, ys)))
+    loop, error = timed(lambda: [protocol.shoot(y, guess, y[0]) for y in ys[:looped]])
+    row("SciPy", fits, "-", loop * fits / looped, error)

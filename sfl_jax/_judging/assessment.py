@@ -201,10 +201,13 @@ def sensor_limits(data: Trajectories) -> np.ndarray:
     """Each column's least and largest value if it often sits exactly there, and otherwise NaN."""
     limits = np.full((2, data.xs.shape[-1]), np.nan)
     for k, column in enumerate(_columns(data).T):
-        levels, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+        size = np.nanmax(np.abs(column), initial=0) or 1.0  # Rounding does not part equal values.
+        levels, counts = np.unique(
+            np.round(column[~np.isnan(column)] / size, 7), return_counts=True
+        )
         for side, near in ((0, counts[1:4]), (-1, counts[-4:-1])) if len(levels) >= 10 else ():
             if levels[side] and counts[side] > max(0.03 * counts.sum(), 4, 3 * near.max()):
-                limits[side, k] = levels[side]
+                limits[side, k] = size * levels[side]
     return limits
 
 

@@ -12,11 +12,11 @@ from jaxtyping import Array
 from .._data import Trajectories
 from .._kernels import Points
 from .._numerics.compiling import compiled
-from .._numerics.fixed_point import at_fixed_point
+from .._numerics.fixed_point import at_fixed_point, searched
 from .._numerics.isolation import isolated
 from .._numerics.linalg import add_diagonal, cholesky, rounding_ridge
 from .._numerics.status import Status, failure_unless, first_failure, raise_on_failure
-from .._numerics.trees import as_dtype, constant, is_traced, replace, require_count
+from .._numerics.trees import as_dtype, is_traced, replace, require_count
 from .._shooting.course import make_course, rounded_nodes
 from .._shooting.descent import (
     Member,
@@ -122,7 +122,7 @@ def _smooth(law: Any, habits: Habits, data: Trajectories, nodes: int, std: bool)
     law, habits = as_dtype((law, habits), data.xs.dtype)
     task = held(_task(law, habits, data, nodes, False))
     members = first_members(task, habits, data)
-    found = tracked(*constant((task, members)), float(jnp.finfo(data.xs.dtype).eps) ** 0.6)
+    found = searched(tracked, task, members, float(jnp.finfo(data.xs.dtype).eps) ** 0.6)
     first = jax.tree.map(lambda x: x[0], members)._replace(
         own_mean=found.member.own_mean, own_precision=found.member.own_precision
     )
@@ -166,6 +166,19 @@ def refine_law(
     return refined
 
 
+def _descended(task: Task, first: Member, least_gain: Array, steps: int) -> tuple[Member, Array]:
+    """A few nudged steps bring a poor start to the data. Also gives whether it converged."""
+
+    def stage(member: Member, gain: Array) -> tuple[Member, Array]:
+        start = member._replace(gain=jnp.maximum(gain, least_gain), damping=0 * gain)
+        tolerance = jnp.where(gain > 0, 1.0, float(jnp.finfo(gain.dtype).eps) ** 0.6)
+        end = descend_one(task, start, jnp.where(gain > 0, _NUDGED_STEPS, steps), tolerance)
+        return end.member, end.is_done & jnp.isfinite(end.at.cost)
+
+    found, converged = jax.lax.scan(stage, first, jnp.asarray([0.5, 0], least_gain.dtype))
+    return found, converged[-1]
+
+
 @compiled
 @isolated
 def _refine(
@@ -180,17 +193,7 @@ def _refine(
     is_free = jnp.any(field.estimate.root != 0, axis=1)
     first = first._replace(free=is_free, own_precision=loose, precision=habits.precision)
 
-    def stage(member: Member, gain: Array) -> tuple[Member, Array]:
-        start = member._replace(
-            gain=jnp.maximum(gain, member.gain * 0 + habits.gain), damping=0 * gain
-        )
-        tolerance = jnp.where(gain > 0, 1.0, float(jnp.finfo(gain.dtype).eps) ** 0.6)
-        end = descend_one(
-            *constant((task, start)), jnp.where(gain > 0, _NUDGED_STEPS, steps), tolerance
-        )
-        return end.member, end.is_done & jnp.isfinite(end.at.cost)
-
-    found, converged = jax.lax.scan(stage, constant(first), jnp.asarray([0.5, 0], data.xs.dtype))
+    found, is_converged = searched(_descended, task, first, habits.gain, steps)
     member = _differentiable(task, first, found)
     at = linearise(task, member)
     spread = covariance(at, is_free).shared
@@ -220,6 +223,6 @@ def _refine(
         estimate=estimate,
         recipe=replace(field.recipe, noise=noise),
         status=first_failure(
-            data.status, field.status, failure_unless(converged[-1], Status.NOT_CONVERGED)
+            data.status, field.status, failure_unless(is_converged, Status.NOT_CONVERGED)
         ),
     )
