@@ -15,9 +15,9 @@ from examples import train_encoder
 from tests.conftest import ROOT
 
 PAGES = [
-    p
-    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in p.read_text(encoding="utf-8")
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name != "README.md"))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text(encoding="utf-8")
 ]
 
 
@@ -56,7 +56,7 @@ def run_cells(tmp_path, monkeypatch):
     plt.close("all")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_documented_code_runs(page, run_cells):
     run_cells(
         re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL), page.name
@@ -64,6 +64,7 @@ def test_documented_code_runs(page, run_cells):
 
 
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda n: n.name)
+@pytest.mark.slow
 def test_notebook_runs_from_top_to_bottom(notebook, run_cells):
     cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
     run_cells(["".join(c["source"]) for c in cells if c["cell_type"] == "code"], notebook.name)

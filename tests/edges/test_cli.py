@@ -53,6 +53,7 @@ def test_fit_learns_from_a_table():
     assert not Path("lab.png").exists()
 
 
+@pytest.mark.slow
 def test_fit_passes_its_options_on_and_plots(monkeypatch):
     fit = Mock(return_value=load("fitted.sfl"))
     monkeypatch.setattr("sfl_jax._fit.fit", fit)

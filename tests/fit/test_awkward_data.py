@@ -9,6 +9,8 @@ import sfl_jax as sfl
 from tests import truth
 from tests.fit.test_fit import SHAPE, error
 
+pytestmark = pytest.mark.slow
+
 
 def noisy(xs, level=0.02, seed=0):
     return xs + level * np.random.default_rng(seed).standard_normal(np.shape(xs))

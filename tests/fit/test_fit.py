@@ -87,6 +87,7 @@ def test_longer_data_does_not_recompile_fit(caplog):
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.02])
+@pytest.mark.slow
 def test_x64_off_gives_the_same_model_and_it_exports(noise):
     xs = truth.runs(bumpy, **SHAPE)[1].reshape(-1, 2).astype(np.float32)
     ts, measured = truth.runs(bumpy, noise=noise, **SHAPE)
@@ -127,6 +128,7 @@ def test_units_origin_order_and_padding_change_nothing(field):
 
 
 @pytest.mark.parametrize("size", [1.0, 1000.0])
+@pytest.mark.slow
 def test_spikes_at_most_double_the_error(size):
     ts, xs = truth.runs(noise=0.02, **SHAPE)
     spiked = xs.copy()
@@ -147,6 +149,7 @@ def test_relative_noise_is_learned():
     assert np.all(report.measurement_noise < 0.005)
 
 
+@pytest.mark.slow
 def test_process_noise_is_learned():
     rng, xs = np.random.default_rng(0), [np.array([2.0, 0.0])]
     for _ in range(159):  # Kicks of 0.1 per root of time, on the velocity.
@@ -171,6 +174,7 @@ def test_selects_from_the_users_terms_in_their_names():
     assert found["speed"] == pytest.approx({"speed": -0.15, "gravity": -1}, rel=0.03)
 
 
+@pytest.mark.slow
 def test_given_parts_are_used():
     data = sfl.Trajectories(*truth.runs(noise=0.02, **SHAPE))
     parts = {
@@ -203,6 +207,7 @@ def test_a_hidden_state_lets_an_input_be_followed():
     assert truth.relative_error(rollout.xs[:, 0], ys[159:]) < 0.05
 
 
+@pytest.mark.slow
 def test_positive_states_stay_positive_where_the_field_would_cross_zero():
     ts = np.linspace(0, 3, 30)
     data = sfl.Trajectories(ts, 4 - ts + 0.01 * np.random.default_rng(0).standard_normal(30))
@@ -211,6 +216,7 @@ def test_positive_states_stay_positive_where_the_field_would_cross_zero():
     assert np.all(xs > 0) and xs[-1] < 1e-3
 
 
+@pytest.mark.slow
 def test_the_limit_on_decay_keeps_several_invariants():
     invariants = np.array([[1.0, 1, 1, 0], [0, 1, 2, 1]])
     limit = Positivity(np.array(10.0), np.ones(4, bool), invariants)
@@ -220,6 +226,7 @@ def test_the_limit_on_decay_keeps_several_invariants():
     np.testing.assert_allclose(invariants @ limited, 0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_plain_kernel_of_your_own_sees_the_inputs():
     ts = 0.1 * np.arange(100)
     x = truth.flow(lambda z: [np.sin(3 * z[1]) ** 2 - z[0], 1], [2, 0], ts)[:, 0]
@@ -227,6 +234,7 @@ def test_a_plain_kernel_of_your_own_sees_the_inputs():
     np.testing.assert_allclose(model(x, np.sin(3 * ts))[:, 0], np.sin(3 * ts) ** 2 - x, atol=0.01)
 
 
+@pytest.mark.slow
 def test_data_that_no_equation_fits_gets_bounded_rollouts():
     rng, ts = np.random.default_rng(0), np.arange(28.0)
     phases = 0.3 * ts + rng.uniform(0, 6, (6, 1))
@@ -276,6 +284,7 @@ def test_too_little_data_and_tracing_are_refused(unchecked):
         jax.eval_shape(lambda xs: sfl.fit(sfl.Trajectories(np.arange(5), xs)), np.ones(5))
 
 
+@pytest.mark.slow
 def test_damping_is_not_hidden_by_process_noise():
     # A stationary record looks the same backwards, so a centred regression alone finds no decay.
     rng, step = np.random.default_rng(0), 0.1
@@ -306,6 +315,7 @@ def test_a_model_that_finishing_broke_is_not_returned(monkeypatch):
         sfl.fit(data)
 
 
+@pytest.mark.slow
 def test_a_noisy_culture_gives_a_model_that_its_report_describes(shared_data):
     table = pd.read_csv(shared_data / "lab" / "chemostat.csv")
     data = sfl.read_table(table[table.split == "train"])

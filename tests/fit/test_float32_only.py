@@ -28,6 +28,7 @@ def no_float64(monkeypatch):
         (bumpy, 0.02, "sparse", 0.04),
     ],
 )
+@pytest.mark.slow
 def test_accuracy(field, noise, choice, limit):
     model = sfl.fit(sfl.Trajectories(*truth.runs(field, noise=noise, **SHAPE)))
     xs = truth.runs(field, **SHAPE)[1]
@@ -35,6 +36,7 @@ def test_accuracy(field, noise, choice, limit):
     assert model.remainder is None and np.isfinite(model.std(xs)).all()
 
 
+@pytest.mark.slow
 def test_large_data():
     model = sfl.fit(spirals(100, 100), kernel=sfl.Polynomial(1))
     assert truth.relative_error(model(QUERIES), spiral_field(QUERIES)) < 1e-3

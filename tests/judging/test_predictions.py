@@ -41,6 +41,7 @@ def test_bands_hold_their_share_and_widen_when_the_history_disagrees():
         oscillator().forecast(sfl.Trajectories(ts[0], xs[0]), [0.0, 1.0])
 
 
+@pytest.mark.slow
 def test_a_dead_time_and_the_offset_of_each_run_are_found():
     rng, ts, kept = np.random.default_rng(0), 4.0 * np.arange(120), np.exp(-4 / 60)
 

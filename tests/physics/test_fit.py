@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy.integrate import solve_ivp
 
 import sfl_jax as sfl
@@ -19,6 +20,7 @@ from tests.physics.common import (
 )
 
 
+@pytest.mark.slow
 def test_damping_energy_and_bands_in_other_units_with_x64_off():
     units, second = np.array([100.0, 0.01]), 20.0
     plain = pendulum_data(samples=48, noise=0.02)
@@ -60,6 +62,7 @@ class Gravity(eqx.Module):
         return jnp.array([x[1], -self.strength * jnp.sin(x[0])])
 
 
+@pytest.mark.slow
 def test_known_parameters_are_estimated_and_unlearned_rows_stay_exact():
     options = {"known": Gravity(jnp.asarray(0.6)), "learn": [1]}
     kernel = sfl.Polynomial(1, coords=[1, 2])

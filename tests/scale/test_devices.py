@@ -25,6 +25,7 @@ def free_port():
 
 
 @pytest.mark.parametrize("processes, devices", [(1, 4), (2, 1)])
+@pytest.mark.slow
 def test_the_answer_does_not_depend_on_the_mesh(processes, devices, tmp_path, on_cpu):
     port, files = free_port(), [tmp_path / f"{k}.npz" for k in range(processes)]
     workers = []

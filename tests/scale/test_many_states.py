@@ -10,6 +10,7 @@ def lorenz_96(x):
     return (np.roll(x, -1, axis=-1) - np.roll(x, 2, axis=-1)) * np.roll(x, 1, axis=-1) - x + 8
 
 
+@pytest.mark.slow
 def test_fit_finds_the_equations_of_states_too_many_to_couple():
     rng, ts = np.random.default_rng(0), 0.02 * np.arange(42)
     xs = np.stack([truth.flow(lorenz_96, 2 + 4 * rng.normal(size=25), ts) for _ in range(5)])
