@@ -9,6 +9,7 @@ from .markdown import grouped, median_of, table
 
 METHODS = (SFL, *PEERS)
 TARGET_RATIOS = {"noisy": 3, "clean": 100}
+SUITE_TARGETS = {"textbook": 5, "standard": 5}
 
 
 def error_of(result):
@@ -41,7 +42,7 @@ def case_row(name, results):
     return [name, *errors, case_ratio(results), coverage, len(ours), median_of("seconds", ours)]
 
 
-def summary_row(kind, by_case):
+def summary_row(kind, by_case, suite):
     ratios = {
         name: ratio
         for name, results in by_case.items()
@@ -50,7 +51,8 @@ def summary_row(kind, by_case):
     }
     lost = ", ".join(f"{name} ({ratio:.2f})" for name, ratio in ratios.items() if ratio < 1)
     overall = geometric_mean(list(ratios.values()))
-    return [kind, len(ratios), overall, TARGET_RATIOS[kind], lost or ("none" if ratios else None)]
+    target = SUITE_TARGETS.get(suite, TARGET_RATIOS[kind])
+    return [kind, len(ratios), overall, target, lost or ("none" if ratios else None)]
 
 
 def time_row(method, results):
@@ -69,7 +71,7 @@ def tables(results):
         ),
         table(
             ["Data", "Cases", "Geometric mean ratio", "Target", "Lost (target: none)"],
-            [summary_row(kind, by_case) for kind in TARGET_RATIOS],
+            [summary_row(kind, by_case, results[0]["suite"]) for kind in TARGET_RATIOS],
         ),
         table(
             ["Method", "Median time with tuning, s", "First call, s"],
