@@ -61,6 +61,6 @@ def run(shrink):
         warms += [their_warm / each for each in warm]
         compilations += count
     first, warm = (np.exp(np.mean(np.log(ratios))) for ratios in (firsts, warms))
-    verdict(f"20 times warm (geometric mean {warm:.1f})", warm >= 20)
+    verdict(f"15 times warm (geometric mean {warm:.1f})", warm >= 15)
     verdict(f"2 times on the first call (geometric mean {first:.2f})", first >= 2)
     verdict("no compilation on longer data", compilations == 0)

@@ -38,6 +38,14 @@ def fit_emps(data):
     return sfl.fit(data, order=2, kernel=kernel)
 
 
+def fit_stated_emps(data):
+    """Stated: a force linear in the input, with viscous and Coulomb friction."""
+    import sfl_jax as sfl
+
+    text = "dx0/dt = v\ndv/dt = gain*u0 - viscous*v - coulomb*tanh(v/0.002) - offset"
+    return sfl.fit(data, sfl.ODE(text))
+
+
 def fit_coupled_drives(data):
     import sfl_jax as sfl
 
@@ -104,9 +112,9 @@ def score_cascaded_tanks(folder, given=50):
     return scores | trust(model, in_band(model, records["test"], given))
 
 
-def score_emps(folder, given=20):
+def score_emps(fit, folder, given=20):
     records = load_records(folder / "emps.csv", "held")
-    model, seconds = timed(fit_emps, records["train"].trajectories())
+    model, seconds = timed(fit, records["train"].trajectories())
     errors = free_run_errors(model, records["test"], given)
     scores = {"rmse_mm": 1e3 * rmse(errors, 0), "seconds": seconds}
     return scores | trust(model, in_band(model, records["test"], given))
@@ -137,7 +145,8 @@ def cases(folder, seed):
     return [
         Case("silverbox", seed, {SFL: partial(score_silverbox, folder)}),
         Case("cascaded_tanks", seed, {SFL: partial(score_cascaded_tanks, folder)}),
-        Case("emps", seed, {SFL: partial(score_emps, folder)}),
+        Case("emps", seed, {SFL: partial(score_emps, fit_emps, folder)}),
+        Case("emps_stated", seed, {SFL: partial(score_emps, fit_stated_emps, folder)}),
         Case("coupled_drives", seed, {SFL: partial(score_coupled_drives, folder)}),
         Case("bouc_wen", seed, {SFL: partial(score_bouc_wen, folder)}),
     ]

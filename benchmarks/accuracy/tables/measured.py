@@ -10,6 +10,7 @@ TARGETS = {
     "silverbox": {"multisine_rmse_mV": 0.26, "arrow_rmse_mV": 0.30, "early_arrow_rmse_mV": None},
     "cascaded_tanks": {"rmse_V": 0.25},
     "emps": {"rmse_mm": 4.6},
+    "emps_stated": {"rmse_mm": 4.6},
     "coupled_drives": {"low_rmse": 0.10, "high_rmse": 0.09},
     "bouc_wen": {"rmse_m": 4e-6},
     "mocap09": {"mse": 9.1},
