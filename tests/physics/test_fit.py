@@ -37,6 +37,7 @@ def test_damping_energy_and_bands_in_other_units_with_x64_off():
     assert 0.3 < rms((rates - pendulum(FRESH)) / std) < 2
 
 
+@pytest.mark.slow
 def test_a_stated_energy_comes_out_as_an_expression(tmp_path):
     def spring(x):
         return np.stack([x[..., 1], -np.tanh(2 * x[..., 0]) - 0.2 * x[..., 1]], axis=-1)
