@@ -150,7 +150,7 @@ def _posed(
             starts[:, state] = np.where(np.isnan(first), np.nanmean(ys[..., output]), first)
             start_size[state] = sizes[output]
     is_open = law.open_starts(len(start_size))
-    course = course_for(data, law, max(_LEAST_STEPS // min(runs, 2), ys.shape[1]))
+    course = course_for(data, law, max(_LEAST_STEPS, ys.shape[1]))
     if (
         slopes := course.steps.size * starts.shape[1] * (len(space.size) + len(is_open))
     ) > _MOST_SLOPES:
