@@ -9,6 +9,7 @@ from .._judging.assessment import whiteness
 from .._judging.replay import Replay
 from .._laws import Coded
 from .._models.following import Learned, habits_from
+from .._models.report import UNEXPLAINED
 from .._numerics.trees import replace
 from .candidate import Candidate
 from .contest import Contest, Entry, held_out_samples, winner
@@ -27,8 +28,6 @@ ROLLOUT_MARGIN = 2**0.5
 _TUNING_COST = 3.0
 # A misfit below this share of the spread is not worth other candidates.
 _SLIGHT_MISFIT, _MUCH_NOISE = 0.02, 0.1
-# A model that misses by this share has explained too little, however white its misses are.
-_UNEXPLAINED = 0.5
 LEAST_SAMPLES_TO_SPLIT = 30
 # The smooth model is left rough if the sparse one leads by this many nats with this few weights per
 # output, and its process noise is negligible beside the measurements' or within truncation.
@@ -85,7 +84,7 @@ def best_candidate(
     # them can be held out.
     recording = smooth.layout.recording
     is_unsure = len(recording.guess) < _PLENTY_SAMPLES and recording.runs[-1] >= 2
-    is_inexact = _misfit(candidates[name]) > _SLIGHT_MISFIT or errors[name] > _UNEXPLAINED
+    is_inexact = _misfit(candidates[name]) > _SLIGHT_MISFIT or errors[name] > UNEXPLAINED
     has_misfit = is_inexact or (is_unsure and errors[name] > _MUCH_NOISE)
     if not (has_misfit or (is_doubtful and not equation)):
         return choice

@@ -111,7 +111,7 @@ def with_relative_noise(fit: Fit) -> Fit:
             # Noise is seldom in proportion to a quantity that is often of either sign.
             is_signed = np.abs(np.mean(y)) < np.mean(np.abs(y)) * 0.9
             costs[1:] += _RELATIVE_COST * (1 + 2 * is_signed) + 0.2 * np.arange(len(costs) - 1)
-            # Scaled so that a typical value has its spread as its deviation, as before.
+            # Scaled so that a value of typical size keeps its deviation.
             knee = knees[costs.argmin(), 0]
             chosen[k] = np.hypot(absolute[k], relative[k] * size) / np.hypot(knee, size)
             levels[k] = chosen[k] * knee

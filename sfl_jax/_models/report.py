@@ -15,6 +15,8 @@ CANDIDATES = ("first pass", "smooth", "sparse", "contracting", "linear", "networ
 
 # Below this share, the input is in effect constant or a function of the state.
 _LEAST_EXCITATION = 0.05
+# Rollouts that miss by this share of the spread explain too little, however white their misses are.
+UNEXPLAINED = 0.5
 
 
 class Report(eqx.Module):
@@ -83,7 +85,7 @@ class Report(eqx.Module):
             for name, share in zip(self.input_names, np.asarray(self.excitation), strict=True)
             if share < _LEAST_EXCITATION
         ]
-        if max(self.rollout_error, np.asarray(self.rollout_errors)[int(self.chosen)]) > 0.5:
+        if max(self.rollout_error, np.asarray(self.rollout_errors)[int(self.chosen)]) > UNEXPLAINED:
             found.append(
                 "Rollouts explain little of the data. It may be very noisy, too coarsely sampled, "
                 "or driven by something unmeasured: consider `order=2`, `hidden=` or inputs."

@@ -59,7 +59,7 @@ class _Options(NamedTuple):
 class EquationSearch:
     """Attributes:
     kernel: For each output, the smooth kernel's basis at the nodes, as rows.
-        effort: How many outputs' work each output gets.
+    effort: How many outputs' work each output gets.
     """
 
     whole: LinearMap
