@@ -6,6 +6,7 @@ import weakref
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -75,3 +76,34 @@ def test_a_container_limits_the_memory(stated, is_limit, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "_CONTAINER_LIMITS", [tmp_path / "memory.max", tmp_path / "none"])
     with jax.default_device("cpu"):
         assert (device.device_bytes() == 10**6) == is_limit
+
+
+def _tiers_used(monkeypatch, size, calls):
+    used, chosen = [], compiling._Program.chosen
+
+    def watched(program, *arguments):
+        jitted = chosen(program, *arguments)
+        used.append(program.tiers.index(jitted))
+        return jitted
+
+    monkeypatch.setattr(compiling._Program, "chosen", watched)
+    program, x = compiling.compiled(jnp.sin), np.linspace(0, 1, size)
+    with compiling.tiered():
+        for _ in range(calls):
+            np.testing.assert_allclose(program(x), np.sin(x), atol=1e-15)
+    monkeypatch.undo()
+    return used
+
+
+def test_a_program_is_optimised_by_its_work_in_this_block_alone(monkeypatch, on_cpu):
+    assert _tiers_used(monkeypatch, 10, 20) == [0] * 20
+    busy = _tiers_used(monkeypatch, 500_000, 20)
+    assert busy[0] == 0 and busy[-1] == 1 and busy == sorted(busy)
+    assert _tiers_used(monkeypatch, 500_000, 20) == busy
+
+
+def test_threads_keep_the_order_and_the_callers_precision(dtype, on_cpu):
+    calls = [(np.full(3, k + 1e-10, dtype),) for k in range(5)]
+    results = compiling.on_all_cores(jnp.negative, calls)
+    assert {result.dtype for result in results} == {dtype}
+    np.testing.assert_array_equal(results, -np.concatenate(calls))

@@ -8,6 +8,7 @@ from .._data import Trajectories
 from .._filters import AbstractFilter
 from .._kernels import AbstractKernel, Terms
 from .._models import Field
+from .._numerics.compiling import tiered
 from .._numerics.device import default_device, device_for, has_float64
 from .._numerics.status import raise_on_failure
 from .._numerics.trees import ArrayLike, as_dtype, as_module, is_traced, require_count
@@ -103,6 +104,7 @@ def fit(
         jax.enable_x64(caller_has_x64 or has_float64()),
         progress_bar(progress) as bar,
         one_blas_thread(),
+        tiered(),
         jax.set_mesh(None),  # Only the passes over all the data are worth sharing out.
     ):
         known, observe, kernel, penalty, noise, filter, solver = as_dtype(

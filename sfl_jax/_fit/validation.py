@@ -13,7 +13,7 @@ from .._engine.grid import Grid
 from .._judging.replay import Replay
 from .._kernels import Points
 from .._models import Field, Positivity
-from .._numerics.compiling import cold_program, compiled
+from .._numerics.compiling import compiled
 from .._numerics.lagrange import interpolate
 from .._numerics.one_step import rosenbrock_step, runge_kutta_step
 from .._numerics.trees import Stored, replace
@@ -92,9 +92,8 @@ def replayed(candidate: Candidate, pieces: Pieces, model: Field | None = None) -
         field = replace(candidate.problem.dynamics.given, expansion=expansion), None
     else:
         field = Given(model.known, model.baseline, model.expansion), model.positivity
-    program = _for_candidates if model is None else _for_one_use
     method = _substeps(candidate), bool(layout.recording.decays.any())
-    paths = np.asarray(program(*field, layout.grid, candidate.states, *ends, *method))
+    paths = np.asarray(_paths(*field, layout.grid, candidate.states, *ends, *method))
 
     recording, position = layout.recording, layout.position
     first, end = (
@@ -126,6 +125,7 @@ def _substeps(candidate: Candidate) -> np.ndarray:
     return np.asarray(1 + (candidate.noise_share < 1e-3 or not fastest * longest < 1))
 
 
+@compiled
 def _paths(
     field: Given,
     positivity: Positivity | None,
@@ -166,6 +166,3 @@ def _paths(
         return xs, state[1].at[jnp.where(node < last, node + 1, len(starts))].set(xs, mode="drop")
 
     return lax.fori_loop(0, jnp.max(last - first), advance, (starts[first], starts))[1]
-
-
-_for_candidates, _for_one_use = compiled(_paths), cold_program(_paths)

@@ -11,7 +11,7 @@ import numpy as np
 from .._data import Trajectories
 from .._kernels import Points
 from .._laws import Coded, Symbolic
-from .._numerics.compiling import cold_program
+from .._numerics.compiling import cold_program, tiered
 from .._numerics.device import has_float64
 from .._numerics.status import raise_on_failure
 from .._numerics.trees import as_dtype, is_traced, replace
@@ -98,7 +98,7 @@ def following(field: "Field", data: Any, call: str) -> Iterator[Following]:
     raise_on_failure(data.status)
     if not (is_measured := np.asarray(data.mask).any(axis=(1, 2))).all() and not knows_start(field):
         raise ValueError(f"Run {is_measured.argmin()} has no measurement to start from.")
-    with jax.enable_x64(has_float64()):
+    with jax.enable_x64(has_float64()), tiered():
         field = as_dtype(jax.device_get(field).widened(), jax.dtypes.canonicalize_dtype(float))
         law = law_of(field, data.xs.shape[-1])
         habits = (

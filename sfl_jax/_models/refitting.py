@@ -22,7 +22,7 @@ from .._shooting.descent import (
     Member,
     Task,
     covariance,
-    descend_one,
+    descend,
     linearise,
     path_slopes,
     paths,
@@ -172,7 +172,7 @@ def _descended(task: Task, first: Member, least_gain: Array, steps: int) -> tupl
     def stage(member: Member, gain: Array) -> tuple[Member, Array]:
         start = member._replace(gain=jnp.maximum(gain, least_gain), damping=0 * gain)
         tolerance = jnp.where(gain > 0, 1.0, float(jnp.finfo(gain.dtype).eps) ** 0.6)
-        end = descend_one(task, start, jnp.where(gain > 0, _NUDGED_STEPS, steps), tolerance)
+        end = descend(task, start, jnp.where(gain > 0, _NUDGED_STEPS, steps), tolerance)
         return end.member, end.is_done & jnp.isfinite(end.at.cost)
 
     found, converged = jax.lax.scan(stage, first, jnp.asarray([0.5, 0], least_gain.dtype))

@@ -1,5 +1,6 @@
 """The device that JAX computes on by default, and how much memory it has."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,11 @@ def each(fn: Callable[..., Any], *batches: Any) -> Any:
     if platform() == "cpu":
         return jax.lax.map(lambda arguments: fn(*arguments), batches)
     return jax.vmap(fn)(*batches)
+
+
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def has_float64() -> bool:

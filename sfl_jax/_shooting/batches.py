@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._numerics.compiling import compiled, on_all_cores
+from .._numerics.device import platform
 from .._solvers import Noise
 from .descent import Descent, Member, Task, descend
 
@@ -29,29 +31,37 @@ def plain_member(shared: Any, own: Any, noise: Noise) -> Member:
     )
 
 
-def is_batched(task: Task) -> bool:
-    """A small task always fills up its batch, so that it is compiled for one size only."""
+def is_small(task: Task) -> bool:
+    """Whether it is cheap enough to descend from several starts at a time."""
     return task.course.steps.size <= _SMALL_TASK
 
 
 def descend_all(
     task: Task, members: Sequence[Member], steps: int, tolerance: float = 1e-3
 ) -> list[Descent]:
+    """A CPU gives each member a thread, so that none waits. An accelerator takes full batches."""
     dtype, results = task.course.ys.dtype, []
-    batch = BATCH if is_batched(task) else 1
-
-    def stack(*leaves: Any) -> np.ndarray:
-        stacked = np.stack(leaves)
-        return stacked if stacked.dtype == bool else stacked.astype(dtype)
-
-    for start in range(0, len(members), batch):
-        some = list(members[start : start + batch])
-        stacked = jax.tree.map(stack, *some, *some[:1] * (batch - len(some)))
-        limits = np.where(np.arange(batch) < len(some), steps, -1)
-        found = descend(task, stacked, limits, np.asarray(tolerance, dtype))
+    members = jax.tree.map(lambda x: _as_floats(np.asarray(x), dtype), list(members))
+    least_gain = np.asarray(tolerance, dtype)
+    if platform() == "cpu" or not is_small(task):
+        return on_all_cores(descend, [(task, m, np.asarray(steps), least_gain) for m in members])
+    for start in range(0, len(members), BATCH):
+        some = members[start : start + BATCH]
+        stacked = jax.tree.map(lambda *x: np.stack(x), *some, *some[:1] * (BATCH - len(some)))
+        limits = np.where(np.arange(BATCH) < len(some), steps, -1)  # Padding takes no step.
+        found = _descend_batch(task, stacked, limits, least_gain)
         leaves, structure = jax.tree.flatten(jax.device_get(found))
         results += [structure.unflatten([x[k, ...] for x in leaves]) for k in range(len(some))]
     return results
+
+
+def _as_floats(array: np.ndarray, dtype: Any) -> np.ndarray:
+    return array if array.dtype == bool else array.astype(dtype)
+
+
+@compiled
+def _descend_batch(task: Task, members: Member, steps: Any, tolerance: Any) -> Descent:
+    return jax.vmap(lambda member, most: descend(task, member, most, tolerance))(members, steps)
 
 
 def restarted(member: Member, **changes: Any) -> Member:

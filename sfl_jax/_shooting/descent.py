@@ -10,8 +10,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._numerics import heavy_tails
-from .._numerics.compiling import compiled
-from .._numerics.device import each
 from .._numerics.linalg import unpivoted_inverse
 from .._numerics.trees import Stored
 from .._solvers import Noise
@@ -268,7 +266,7 @@ class Descent(NamedTuple):
     is_done: Any
 
 
-def descend_one(task: Task, start: Member, steps: Any, tolerance: Any) -> Descent:
+def descend(task: Task, start: Member, steps: Any, tolerance: Any) -> Descent:
     """Up to `steps` steps, of which each is kept only if the objective falls."""
 
     def advance(carry: tuple[Descent, Array]) -> tuple[Descent, Array]:
@@ -319,9 +317,3 @@ def _blank(task: Task, member: Member) -> Linearisation:
 
 def _either(condition: Array, first: Any, second: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
-
-
-@compiled
-def descend(task: Task, members: Member, steps: Any, tolerance: Any) -> Descent:
-    """A batch of members, each with its own most steps. With -1, a member is only padding."""
-    return each(lambda member, most: descend_one(task, member, most, tolerance), members, steps)

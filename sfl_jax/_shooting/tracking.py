@@ -16,7 +16,7 @@ from .._numerics.trees import Stored, replace
 from .._solvers import Noise
 from .batches import plain_member
 from .course import make_course, rounded_nodes
-from .descent import Member, Task, descend_one, paths
+from .descent import Member, Task, descend, paths
 from .law import AbstractLaw, Space, values_of
 from .path import Integrator, Path
 
@@ -140,7 +140,7 @@ def tracked(task: Task, rivals: Member, tolerance: float) -> Tracked:
         def stage(own: Array, setting: tuple[Array, Array]) -> tuple[Array, Any]:
             gain, steps = setting
             start = member._replace(own=own, gain=jnp.maximum(gain, member.gain))
-            end = descend_one(task, start, steps, jnp.where(gain > 0, 0.1 * len(own), tolerance))
+            end = descend(task, start, steps, jnp.where(gain > 0, 0.1 * len(own), tolerance))
             return end.member.own, (end.at.misses, end.at.own_normal, jnp.isfinite(end.at.cost))
 
         steps = jnp.array([jnp.where(first_gain > member.gain, _STEPS // 3, -1), _STEPS])

@@ -8,7 +8,7 @@ import numpy as np
 from ..._judging.assessment import sensor_limits
 from ..._laws import Network
 from ..._numerics.trees import replace
-from ..._shooting.batches import BATCH, is_batched, restarted
+from ..._shooting.batches import BATCH, is_small, restarted
 from ..._shooting.descent import Task
 from ..._shooting.law import Space, values_of
 from ..contest import Entry, winner
@@ -173,7 +173,7 @@ def network_entries(trials: Trials, linear: Fit, equation: bool) -> list[Entry]:
         fits = []
         for count in range(max(ROUNDS // len(trials.gains), 3)):
             fits = trials.descended(task, [m._replace(gain=gain) for m in members])
-            if count and not is_batched(task):  # So much data is not overfitted, and is slow.
+            if count and not is_small(task):  # So much data is not overfitted, and is slow.
                 fits = sorted(fits, key=lambda fit: fit.end.at.misfit)[: max(len(fits) - 2, 2)]
             members = [relevant(fit, groups) for fit in fits]
         entries += trials.entries("network", fits, groups)

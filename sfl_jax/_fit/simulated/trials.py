@@ -13,7 +13,7 @@ from ..._judging.assessment import assess
 from ..._laws import Network
 from ..._models import Field
 from ..._numerics.trees import replace
-from ..._shooting.batches import descend_all, is_batched, plain_member
+from ..._shooting.batches import descend_all, is_small, plain_member
 from ..._shooting.course import make_course, rounded_nodes
 from ..._shooting.descent import Member, Task
 from ..._shooting.law import Space, values_of, with_values
@@ -152,7 +152,7 @@ class Trials(NamedTuple):
         unchanged, members = fits[0].with_starts_found(gain), [fit.member for fit in fits]
         unchanged = unchanged if np.isfinite(unchanged.end.at.cost) else trained
         # Much data is not overfitted, so the steps are better spent on one.
-        members, rounds = (members, ROUNDS) if is_batched(task) else (members[:1], 3 * ROUNDS)
+        members, rounds = (members, ROUNDS) if is_small(task) else (members[:1], 3 * ROUNDS)
         # A short while of nudging brings a path back that drifts off over the added samples.
         for trial_gain in (max(gain, GAINS[1] * (self.data.us is None)), *[gain] * rounds):
             fits = self.descended(task, [m._replace(gain=trial_gain) for m in members])
