@@ -79,13 +79,19 @@ class AllData:
         if not tuned.hyper.kernel.is_finite(recording.guess.shape[1], typical[0].u.shape[1]):
             centres = centres or pick_centres(*typical, solver.rank, tuned.hyper.kernel)
             current = tuned.with_dynamics(centres=centres).restarted(tuned.point)
-        current = self._agreed(current)
+        start = current = self._agreed(current)
+        guess, shares = self.states, []
         for count in range(_MOST_PASSES):
             if count and (moved := moved_parameters(current)) is not None:
                 current = self._agreed(moved.restarted(tuned.point))
             current, result = self._step(current)
             if not result.move > current.noise_share / 5:
                 break
+            shares.append(result.share)
+        if len(shares) == _MOST_PASSES and shares[0] < 1:
+            # The guess is too far from any long path of a sensitive field, and has dragged it off.
+            self.states, current = guess, start
+            self._step(self._agreed(start.loosened()))
         return with_final_parameters(current)
 
     def filtered(self, current: Candidate, filter: AbstractFilter) -> Candidate:

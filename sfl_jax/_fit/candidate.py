@@ -21,7 +21,7 @@ from .._solvers.centres import farthest_points
 from .layout import Layout, adapted_layout
 from .optimise import Trial, minimise
 from .prior import Prior
-from .tuning import Space, flat, noise_floor, noise_shares
+from .tuning import Space, flat, noise_floor, noise_from_shares, noise_shares
 
 # A solve about another field's Jacobians moves the states by this share, unless they move by less
 # than `_SMALL_MOVE` spreads.
@@ -110,6 +110,13 @@ class Candidate:
     def with_dynamics(self, **changes: Any) -> "Candidate":
         dynamics = replace(self.problem.dynamics, **changes)
         return replace(self, problem=replace(self.problem, dynamics=dynamics))
+
+    def loosened(self) -> "Candidate":
+        """With as much process noise as it has noise of any kind, which widens the basin."""
+        recording = self.layout.recording
+        shares = noise_shares(self.problem.noise, recording)
+        shares[1] = np.maximum(shares[1], self.noise_share)
+        return self.with_hyper(noise=noise_from_shares(shares, recording))
 
     def scored(self, point: Point) -> Scored:
         self.tick()
