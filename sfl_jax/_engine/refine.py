@@ -1,5 +1,6 @@
 """Estimating the states together with the field."""
 
+import functools
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from .._solvers.centres import farthest_points
 from .dynamics import Dynamics, Given, nearest_weights
 from .estimate import estimate
 from .evidence import Hyperparameters, regressions
+from .inner_parameters import solved_as_terms
 from .nodes import place_nodes
 from .problem import Problem, Segment, State
 from .tune import tuned
@@ -142,8 +144,8 @@ def _refine(
     hyper = Hyperparameters.of(problem)
     states = state.states.reshape(-1, len(field.scale))[: segments.grid.counts[..., 0].size]
     state = state._replace(states=states.reshape(segments.grid.chain.xs.shape))
-    system = solver.assemble_segments(regressions(problem, segments, state), hyper.kernel)
-    solution = system.solve(filter)
+    assemble = functools.partial(solver.assemble_segments, regressions(problem, segments, state))
+    solution = solved_as_terms(assemble, hyper.kernel, filter, isinstance(solver, LowRank))
     status = first_failure(
         data.status,
         field.status,

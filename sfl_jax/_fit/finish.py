@@ -7,8 +7,9 @@ import numpy as np
 
 from .._data import Trajectories
 from .._engine.evidence import solved_about
+from .._engine.inner_parameters import without_slopes
 from .._filters import AbstractFilter
-from .._kernels import DerivedTerms
+from .._kernels import DerivedTerms, terms_of
 from .._kernels.polynomial import monomial_factors
 from .._models import CANDIDATES, Field, Positivity, Recipe, Report
 from .._models.lawful_equations import potential_names
@@ -18,9 +19,8 @@ from .._symbolic import quoted
 from .all_data import AllData, Tally
 from .candidate import Candidate
 from .choice import Choice
-from .padding import padded_expansion, padded_posterior, terms_of, whole_kernel
+from .padding import padded_expansion, padded_posterior, whole_kernel
 from .recording import Recording
-from .shape_fitting import without_slope_columns
 from .terms.certainty import certainty
 from .tuning import noise_shares, noise_units
 
@@ -85,8 +85,8 @@ def _solved(
     """The candidate with the padded field of all the data, by any filter and solver given."""
     prior = best.prior
 
-    def without_slopes(candidate: Candidate) -> Candidate:
-        return candidate.with_hyper(kernel=without_slope_columns(candidate.hyper.kernel, prior))
+    def bare(candidate: Candidate) -> Candidate:
+        return candidate.with_hyper(kernel=without_slopes(candidate.hyper.kernel))
 
     def padded(candidate: Candidate) -> Candidate:
         own, posterior = candidate.expansion, candidate.posterior
@@ -98,7 +98,7 @@ def _solved(
         streaming = solver if isinstance(solver, LowRank) else LowRank(rank)
         best = all_data.refined(best, streaming)
         if isinstance(solver, LowRank | None):
-            best = best if filter is None else all_data.filtered(without_slopes(best), filter)
+            best = best if filter is None else all_data.filtered(bare(best), filter)
             return padded(best), replace(streaming, centres=best.centres), all_data.survey(best)[0]
         best = all_data.laid_out(best)
 
@@ -110,7 +110,7 @@ def _solved(
         solver = own
     if filter is None and solver is own:
         return padded(best), solver, tally
-    whole = best.with_hyper(kernel=whole_kernel(without_slopes(best).hyper.kernel, prior))
+    whole = best.with_hyper(kernel=whole_kernel(without_slopes(best.hyper.kernel), prior))
     solution = solved_about(whole.problem, layout.segment, best.point, solver, filter)
     return replace(best, expansion=solution.expansion, posterior=solution.posterior), solver, tally
 

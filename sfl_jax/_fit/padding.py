@@ -7,41 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import AbstractKernel, DerivedTerms, Gated, Sum, lawful_part
+from .._kernels import (
+    AbstractKernel,
+    DerivedTerms,
+    Gated,
+    Sum,
+    has_remainder,
+    lawful_part,
+    terms_of,
+    with_terms,
+)
 from .._numerics.trees import replace
 from .._solvers import Expansion
 from .._solvers.low_rank import LowRankPosterior
 from .prior import Prior
 
 
-def _has_both(inner: Any) -> bool:
-    return isinstance(inner, Sum) and isinstance(inner.parts[-1], DerivedTerms)
-
-
-def terms_of(inner: Any) -> Any:
-    """A sparse candidate's kernel without its remainder, or the law around it."""
-    if (part := lawful_part(inner)) is not None:
-        return part.law.kernel
-    return inner.parts[-1] if _has_both(inner) else inner
-
-
 def gates_of(inner: Any) -> np.ndarray:
     """How much of the smooth kernel each output of a sparse candidate keeps."""
     return (
         np.asarray(inner.parts[0].gate)
-        if _has_both(inner)
+        if has_remainder(inner)
         else np.zeros(len(terms_of(inner).weights))
     )
 
 
-def with_terms(inner: Any, terms: DerivedTerms) -> AbstractKernel:
-    if (part := lawful_part(inner)) is not None:
-        return replace(inner, drift=replace(part, law=replace(part.law, kernel=terms)))
-    return Sum((inner.parts[0], terms)) if _has_both(inner) else terms
-
-
 def whole_kernel(kernel: AbstractKernel, prior: Prior) -> AbstractKernel:
-    if prior.no_terms is None or _has_both(prior.inner(kernel)):
+    if prior.no_terms is None or has_remainder(prior.inner(kernel)):
         return kernel
     own = prior.inner(kernel)
     is_sparse = isinstance(own, DerivedTerms)

@@ -1,82 +1,29 @@
-"""Fitting the parameters of derived variables, from the weights of their slopes.
+"""Fitting the parameters of a candidate's derived variables."""
 
-The engine gives each output's slopes weights of their own. Where outputs share a variable, those
-are tied here, by restricting the engine's Gaussian posterior.
-"""
+from typing import Any
 
-from typing import Any, NamedTuple
-
+import jax
 import numpy as np
 
 from .._engine.dynamics import Dynamics
-from .._kernels import AbstractKernel, DerivedTerms
+from .._engine.inner_parameters import Restricted, restricted
+from .._kernels import DerivedTerms, terms_of, with_terms
 from .._numerics.compiling import cold_program
 from .._numerics.trees import replace
 from .candidate import Candidate
-from .padding import terms_of, with_terms
-from .prior import Prior
-from .terms.projection import LONGEST_MOVE
-from .terms.variables import INNER_DEVIATION, TERM_SLOTS
 
 _NEGLIGIBLE_GAIN = 0.02
 
 
-class _Restricted(NamedTuple):
-    """Attributes:
-    held: The best weights if those of the slopes are zero, one row for each output.
-    cost: What that costs in nats, less the Occam factors that sharing saves.
-    steps: The best common weight of each direction, and `gain` what taking them would save.
-    directions: Those, as changes to all the parameters.
-    """
-
-    held: np.ndarray
-    cost: float
-    steps: np.ndarray
-    gain: float
-    directions: np.ndarray
-
-
-def _terms_with_slopes(candidate: Candidate) -> Any:
-    terms = terms_of(candidate.prior.inner(candidate.hyper.kernel))
+def _restricted(candidate: Candidate) -> Restricted | None:
+    """`None` if no slope has a weight."""
+    terms = jax.device_get(terms_of(candidate.hyper.kernel))
     if not (isinstance(terms, DerivedTerms) and np.isfinite(candidate.neg_log_evidence)):
         return None
-    is_on = np.asarray(terms.weights)[:, TERM_SLOTS:] > 0
-    weights = np.reshape(candidate.weights, (len(is_on), -1))
-    return terms if is_on.any() and weights[:, -is_on.shape[1] :][is_on].any() else None
-
-
-def _restricted(candidate: Candidate, terms: Any) -> _Restricted:
-    outputs, slots = terms.slope_of.shape
-    weights = np.ravel(candidate.weights).astype(float)
-    precision = np.asarray(candidate.posterior.precision, float)[0]
-    places = np.arange(len(weights)).reshape(outputs, -1)[:, -slots:]
-    ties: dict[tuple[int, int], np.ndarray] = {}
-    directions = {}
-    for o, k in np.argwhere(terms.weights[:, TERM_SLOTS:] > 0):
-        variable = terms.slope_of[o, k]
-        key = variable, np.count_nonzero(terms.slope_of[o, :k] == variable)
-        tie = ties.setdefault((int(key[0]), int(key[1])), np.zeros(len(weights)))
-        tie[places[o, k]] = 1 / terms.weights[o, TERM_SLOTS + k]
-        directions[key] = np.outer(np.arange(len(terms.links)) == variable, terms.directions[o, k])
-    rest = np.delete(np.eye(len(weights)), places.ravel(), axis=0)
-    tied = np.vstack([rest, *ties.values()])
-
-    def best(basis: np.ndarray) -> tuple[np.ndarray, float, float]:
-        own = basis @ precision @ basis.T
-        start = basis @ weights
-        found = start + np.linalg.solve(own, basis @ (precision @ (weights - start @ basis)))
-        change = found @ basis - weights
-        return found, float(change @ precision @ change / 2), float(np.linalg.slogdet(own)[1] / 2)
-
-    (held, cost, _), (steps, least, occam) = best(rest), best(tied)
-    saved = float(np.linalg.slogdet(precision)[1] / 2) - occam
-    return _Restricted(
-        (held @ rest).reshape(outputs, -1),
-        cost - saved,
-        steps[len(rest) :],
-        cost - least,
-        np.array(list(directions.values())),
-    )
+    weights, is_on = np.asarray(candidate.weights, float), terms.has_slopes
+    if not (is_on.any() and weights.reshape(len(is_on), -1)[:, -is_on.shape[1] :][is_on].any()):
+        return None
+    return restricted(np, terms, weights, np.asarray(candidate.posterior.precision, float)[0])
 
 
 def moved_parameters(candidate: Candidate, share: float = 1.0) -> Candidate | None:
@@ -84,19 +31,10 @@ def moved_parameters(candidate: Candidate, share: float = 1.0) -> Candidate | No
 
     It has to be solved again. `None` if the parameters are as good as the data can tell.
     """
-    if (terms := _terms_with_slopes(candidate)) is None:
+    if (found := _restricted(candidate)) is None or found.gain < _NEGLIGIBLE_GAIN:
         return None
-    found = _restricted(candidate, terms)
-    if found.gain < _NEGLIGIBLE_GAIN:
-        return None
-    share /= max(np.abs(found.steps).max() * INNER_DEVIATION / (LONGEST_MOVE / 2), 1)
-    coefficients = found.held[:, -terms.weights.shape[1] :] * terms.weights
-    moved = replace(
-        terms,
-        parameters=terms.parameters + share * np.tensordot(found.steps, found.directions, 1),
-        coefficients=coefficients[:, :TERM_SLOTS],
-    )
-    return candidate.with_hyper(kernel=_with(candidate.hyper.kernel, moved, candidate.prior))
+    kernel = candidate.hyper.kernel
+    return candidate.with_hyper(kernel=with_terms(kernel, found.moved(terms_of(kernel), share)))
 
 
 def with_fitted_parameters(candidate: Candidate, steps: int) -> Candidate:
@@ -115,29 +53,17 @@ def with_fitted_parameters(candidate: Candidate, steps: int) -> Candidate:
 
 def with_final_parameters(candidate: Candidate) -> Candidate:
     """The field exactly as its equations print. The posterior keeps the slopes' uncertainty."""
-    if (terms := _terms_with_slopes(candidate)) is None:
+    if (found := _restricted(candidate)) is None:
         return candidate
-    found = _restricted(candidate, terms)
-    weights = found.held.reshape(candidate.weights.shape).astype(candidate.weights.dtype)
+    weights = found.held.astype(candidate.weights.dtype)
     return replace(
         candidate,
         weights=weights,
         expansion=_expansion(candidate.problem.dynamics, weights),
-        neg_log_evidence=candidate.neg_log_evidence + found.cost,
+        neg_log_evidence=candidate.neg_log_evidence + float(found.cost),
     )
 
 
 @cold_program
 def _expansion(dynamics: Dynamics, weights: Any) -> Any:
     return dynamics.field(dynamics.basis(coupled=True), weights).expansion
-
-
-def without_slope_columns(kernel: AbstractKernel, prior: Prior) -> AbstractKernel:
-    if not isinstance(terms := terms_of(prior.inner(kernel)), DerivedTerms):
-        return kernel
-    is_term = np.arange(terms.weights.shape[1]) < TERM_SLOTS
-    return _with(kernel, replace(terms, weights=np.asarray(terms.weights) * is_term), prior)
-
-
-def _with(kernel: AbstractKernel, terms: DerivedTerms, prior: Prior) -> AbstractKernel:
-    return prior.with_inner(with_terms(prior.inner(kernel), terms))

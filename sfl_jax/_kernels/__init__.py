@@ -7,7 +7,7 @@ from .derived import DerivedTerms
 from .draws import Normals, beyond_centres, normals_from
 from .gradients import CurlFree, DivergenceFree
 from .hamiltonian import PortHamiltonian, energy_kernel, has_energy
-from .lawful import LawfulTerms, lawful_part
+from .lawful import LawfulTerms, has_remainder, lawful_part, terms_of, with_terms
 from .polynomial import Polynomial
 from .selected import SelectedTerms
 from .stationary import RBF, Matern, Periodic
@@ -47,7 +47,10 @@ __all__ = [
     "combine",
     "energy_kernel",
     "has_energy",
+    "has_remainder",
     "lawful_part",
     "normals_from",
     "sections",
+    "terms_of",
+    "with_terms",
 ]

@@ -53,6 +53,10 @@ class DerivedTerms(AbstractTerms):
     unit: Float[Stored, " variables"] = fixed()
     affine: bool = eqx.field(static=True)
 
+    @property
+    def has_slopes(self) -> Bool[Stored, "outputs slopes"]:
+        return (self.directions != 0).any(axis=2) & (self.weights[:, self.factors.shape[1] :] > 0)
+
     def _coordinates(self, points: Points) -> Rows:
         return (points.joined / self.unit[None]).T
 

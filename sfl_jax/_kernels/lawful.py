@@ -6,10 +6,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._numerics.trees import replace
 from .arrays import Features, Points
-from .base import AbstractKernel
+from .base import AbstractKernel, Sum
 from .constrained import AbstractConstrained
+from .derived import DerivedTerms
 from .gradients import Gradients
+from .structure import Projected
 from .symmetry import Symmetrised
 
 
@@ -56,3 +59,24 @@ class LawfulTerms(AbstractKernel):
 def lawful_part(kernel: Any) -> LawfulTerms | None:
     is_lawful = isinstance(kernel, AbstractConstrained) and isinstance(kernel.drift, LawfulTerms)
     return kernel.drift if is_lawful else None  # pyright: ignore[reportReturnType]
+
+
+def has_remainder(kernel: Any) -> bool:
+    return isinstance(kernel, Sum) and isinstance(kernel.parts[-1], DerivedTerms)
+
+
+def terms_of(kernel: Any) -> Any:
+    """A kernel from `fit` without its projection, its remainder, or the law around it."""
+    if isinstance(kernel, Projected):
+        return terms_of(kernel.kernel)
+    if (part := lawful_part(kernel)) is not None:
+        return part.law.kernel
+    return kernel.parts[-1] if has_remainder(kernel) else kernel
+
+
+def with_terms(kernel: Any, terms: DerivedTerms) -> AbstractKernel:
+    if isinstance(kernel, Projected):
+        return replace(kernel, kernel=with_terms(kernel.kernel, terms))
+    if (part := lawful_part(kernel)) is not None:
+        return replace(kernel, drift=replace(part, law=replace(part.law, kernel=terms)))
+    return replace(kernel, parts=(*kernel.parts[:-1], terms)) if has_remainder(kernel) else terms
