@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from .._kernels import AbstractKernel
+from .._kernels import AbstractKernel, DerivedTerms, terms_of
 from .._kernels.hamiltonian import learns_damping
 from .._numerics.trees import replace
 from .candidate import Candidate
 from .shape_fitting import with_final_parameters, with_fitted_parameters
-from .terms.selection import Selected, select
+from .terms.selection import Selected, select, sure_rows
 from .tuning import Space, noise_from_shares, noise_shares
 
 # The search pretends that the noise is at least this share of the spread, round by round. On
@@ -16,6 +16,7 @@ _SEARCH_NOISE = (1e-2, 1e-3, 1e-4, 1e-4)
 # Terms that leave less noise than this are the whole equation.
 _EXACT = 1e-6
 _NEGLIGIBLE_PROCESS = 0.05
+_FAR_BEHIND = 100.0  # Nats.
 
 
 def sparse_candidate(smooth: Candidate, earlier: Candidate | None = None) -> Candidate:
@@ -24,14 +25,24 @@ def sparse_candidate(smooth: Candidate, earlier: Candidate | None = None) -> Can
     `earlier` is a sparse model from a rougher start, which this one must beat.
     """
     prior = smooth.prior
+    if earlier is not None and np.isfinite(earlier.score):
+        earlier = refined(replace(earlier, layout=smooth.layout, states=smooth.states))
+        if _stands_out(earlier, smooth):
+            return earlier
     # Plain terms first: they are robust to a poor start, and often all that is needed.
     selected, _ = select(smooth, smooth, None, _SEARCH_NOISE[0])
     assert selected is not None
-    plain = _tried(smooth, smooth, selected)
-    best = _searched(plain, smooth, smooth.score if prior.units is None else np.inf)
-    if earlier is None or not np.isfinite(earlier.score):
+    plain = _started(smooth, smooth, selected)
+    bar = smooth.score if prior.units is None else np.inf
+    # Terms that are far behind are slow to refine, and the search will probably replace them.
+    is_behind = plain.score > bar + _FAR_BEHIND
+    plain = plain if is_behind else refined(plain)
+    best = _searched(plain, smooth, bar)
+    if is_behind and not best.score < bar + _FAR_BEHIND:
+        best = min(best, refined(plain), key=lambda candidate: candidate.score)
+    if earlier is None:
         return best
-    found = [best, refined(replace(earlier, layout=smooth.layout, states=smooth.states))]
+    found = [best, earlier]
     if best.terms_cost != plain.terms_cost and _runs_out(smooth):
         found.append(_searched(_saturating(smooth, plain), smooth, np.inf))
     return min(found, key=lambda candidate: candidate.score)
@@ -44,14 +55,22 @@ def _searched(best: Candidate, smooth: Candidate, bar: float) -> Candidate:
         about = best if best.score < bar else smooth
         explains = about is best and _leaves_only_noise(best)
         selected, doubted = select(about, smooth, prior.inner(best.hyper.kernel), level, explains)
-        if about.noise_share > level / 3:  # Otherwise its rivals are close only by pretence.
-            best = _with_equal_kernel(best, prior.with_inner(doubted))
-        trial = best if selected is None else _tried(about, smooth, selected)
-        if trial.score < best.score:
-            best = trial
-        elif about.noise_share > level / 3 or best.noise_share < _EXACT:
-            break  # A lower level would find nothing new.
+        best = _with_equal_kernel(best, prior.with_inner(doubted))
+        trial = best if selected is None else refined(_started(about, smooth, selected))
+        gain, best = best.score - trial.score, min(best, trial, key=lambda each: each.score)
+        if about.noise_share > level / 3:  # Only a new linearisation could find anything new.
+            if not (best.score < bar and gain > (0 if about is smooth else 1)):
+                break
+        elif not gain > 0 and best.noise_share < _EXACT:
+            break
     return best
+
+
+def _stands_out(sparse: Candidate, smooth: Candidate) -> bool:
+    """Whether it beats the smooth model, and no other terms came close to its own."""
+    kernel = sparse.prior.inner(sparse.hyper.kernel)
+    is_default = isinstance(terms_of(kernel), DerivedTerms)
+    return is_default and sparse.score < smooth.score and bool(sure_rows(kernel).all())
 
 
 def _runs_out(smooth: Candidate) -> bool:
@@ -68,13 +87,9 @@ def _saturating(smooth: Candidate, plain: Candidate) -> Candidate:
     The smooth model misses their steep slope at zero. About its Jacobians they would pass the noise
     in that state on to the rates, and lose to flatter forms. Process noise hides that.
     """
-    recording = smooth.layout.recording
-    shares = noise_shares(smooth.hyper.noise, recording)
-    shares[1] = np.maximum(shares[1], smooth.noise_share)
-    loose = smooth.with_hyper(noise=noise_from_shares(shares, recording))
-    previous = smooth.prior.inner(plain.hyper.kernel)
+    loose, previous = smooth.loosened(), smooth.prior.inner(plain.hyper.kernel)
     selected, _ = select(loose, loose, previous, _SEARCH_NOISE[0], saturations_only=True)
-    return plain if selected is None else _tried(smooth, smooth, selected)
+    return plain if selected is None else refined(_started(smooth, smooth, selected))
 
 
 def with_finer_nodes(sparse: Candidate, most_nodes: int | None) -> Candidate:
@@ -98,7 +113,7 @@ def _leaves_only_noise(sparse: Candidate) -> bool:
     )
 
 
-def _tried(about: Candidate, smooth: Candidate, selected: Selected) -> Candidate:
+def _started(about: Candidate, smooth: Candidate, selected: Selected) -> Candidate:
     recording, tunes_noise = about.layout.recording, about.space.noise_offset is not None
     trial = about.with_hyper(kernel=about.prior.with_inner(selected.kernel))
     trial = trial.with_dynamics(centres=smooth.centres)
@@ -110,7 +125,7 @@ def _tried(about: Candidate, smooth: Candidate, selected: Selected) -> Candidate
     space = Space.around(trial.hyper, recording, tunes_noise)
     cost = space.penalty(space.start, kernel_on=False)[0]
     trial = replace(trial, space=space, cost=cost, terms_cost=selected.cost / 2)
-    return refined(trial.restarted(about.point))
+    return trial.restarted(about.point)
 
 
 def refined(trial: Candidate, kernel: bool = False, rounds: int = 2) -> Candidate:

@@ -32,7 +32,7 @@ def expanded(expression: Expression) -> Expanded:
         case "*":
             return _times(*arguments)
         case "/":
-            return _times(arguments[0], _power(arguments[1], -1))
+            return _times(arguments[0], _reciprocal(expression.args[1]))
         case "**":
             return _power(arguments[0], arguments[1][_NO_FACTORS])
         case "sqrt":
@@ -92,6 +92,16 @@ def _power(base: Expanded, exponent: float) -> Expanded:
     if exponent % 1 == 0 and exponent > 0:
         return functools.reduce(_times, [base] * int(exponent))
     return _alone(_as_sum(base), exponent)
+
+
+def _reciprocal(divisor: Expression) -> Expanded:
+    """Factor by factor, so that a product or a power of sums stays as it is written."""
+    if divisor.op == "*":
+        return _times(*map(_reciprocal, divisor.args))
+    if divisor.op == "**":
+        base, exponent = map(expanded, divisor.args)
+        return _power(base, -exponent[_NO_FACTORS])
+    return _power(expanded(divisor), -1)
 
 
 def _call(function: str, argument: Expanded) -> Expanded:

@@ -1,6 +1,7 @@
 """The search on problems that are written down directly, so that nothing has to be compiled."""
 
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from sfl_jax._fit.terms.projection import Equation
 from sfl_jax._fit.terms.reduction import Budget, Nuisance, reduced
 from sfl_jax._fit.terms.rivals import Rival, doubts
 from sfl_jax._fit.terms.search import EquationSearch
+from sfl_jax._fit.terms.selection import sure_rows
 from sfl_jax._fit.terms.subsets import Search
 from sfl_jax._fit.terms.variables import TERM_SLOTS, Term, variables_of
 from sfl_jax._fit.terms.whitened import LinearMap
@@ -68,7 +70,7 @@ def test_the_search_finds_the_subset_with_the_best_evidence(seed):
     def score(subset):
         covariance = np.eye(30) + design[list(subset)].T @ design[list(subset)]
         fit = labels @ np.linalg.solve(covariance, labels) + np.linalg.slogdet(covariance)[1]
-        return fit + 3 * len(subset)
+        return fit + 3 * len(subset) - 2 * np.log(math.factorial(len(subset)))
 
     subsets = [s for size in range(count + 1) for s in itertools.combinations(range(count), size)]
     search = Search(design, labels, np.full(count, 3.0), np.zeros(count, int), count)
@@ -235,6 +237,18 @@ def test_rivals_give_the_probabilities_and_variance_of_the_model_average():
     doubted = library.with_rivals(kernel, table, [rivals], np.ones(1))
     expected = "Terms of dx/dt. Certain: 1. Uncertain: x (60%). Runners-up: y (30%)."
     assert certainty(doubted, ["dx/dt"], "xy") == expected
+
+
+def test_only_a_row_without_close_rivals_is_sure():
+    library, table, _ = setting(np.random.default_rng(0).uniform(1, 2, (30, 2)), 3)
+    terms = tuple(Term(o, (0,)) for o in range(3))
+    kernel = library.kernel(Equation(terms, np.ones(3), np.zeros(3)), table, np.ones(3))
+    rivals = [
+        [Rival(0.0, (terms[o],), np.ones(1)), Rival(gap, (Term(o, (1,)),), np.ones(1))]
+        for o, gap in enumerate([9.0, 2.0])
+    ]
+    doubted = library.with_rivals(kernel, table, [*rivals, []], np.ones(3))
+    assert sure_rows(doubted).tolist() == [True, False, False]
 
 
 def test_a_step_that_starts_from_rest_is_an_unlikely_factor():

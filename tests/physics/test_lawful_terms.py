@@ -10,7 +10,9 @@ from sfl_jax._fit.terms.damping import Damping
 from sfl_jax._fit.terms.guesses import guesses
 from sfl_jax._fit.terms.laws import Law, takes_terms
 from sfl_jax._fit.terms.library import DefaultLibrary
-from sfl_jax._fit.terms.projection import Equation
+from sfl_jax._fit.terms.moves import summed
+from sfl_jax._fit.terms.projection import Equation, fitted
+from sfl_jax._fit.terms.reduction import Budget, reduced, smooth_functions
 from sfl_jax._fit.terms.search import EquationSearch
 from sfl_jax._fit.terms.variables import TERM_SLOTS, Term
 from sfl_jax._fit.terms.whitened import LinearMap
@@ -111,6 +113,23 @@ def test_the_slope_of_every_kind_of_potential_is_written_out():
             np.testing.assert_allclose(
                 written, (ahead - behind) / 2e-6, rtol=1e-5, atol=1e-6 * np.abs(ahead).max()
             )
+
+
+def test_the_waves_of_a_potential_are_found_together():
+    def field(x, y):
+        return 1.2 * np.sin(x) + 0.7 * np.sin(x - y), 0.9 * np.sin(y) - 0.7 * np.sin(x - y)
+
+    _, table, whole, _ = setting(sfl.CurlFree(), field)
+    problem = reduced(whole, {0: smooth_functions(table.w, 60)}, [], Budget(0))
+    terms = summed(fitted(problem, table, (), 0), guesses(table))
+    assert [term.monomial for term in terms] == [()] * 3
+    assert sorted(term.derived[0].coordinates for term in terms) == [[0], [0, 1], [1]]
+
+
+def test_the_slope_of_a_squared_denominator_is_not_multiplied_out():
+    x = name("x")
+    (slope,) = terms_of(derivative(expanded(1 / (2 + x**2) ** 2), x))
+    assert as_text(slope) == "x/(2 + x**2)**3"
 
 
 @pytest.mark.parametrize("friction", [(0, 0), (0, 0.3), (0.2, 0.3)])

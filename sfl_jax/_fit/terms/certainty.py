@@ -7,8 +7,7 @@ import numpy as np
 
 from ..._kernels import DerivedTerms
 from ..._symbolic import as_text, name
-
-_CERTAIN = 0.95
+from .rivals import CERTAIN
 
 
 def certainty(terms: DerivedTerms, labels: Sequence[str], coordinates: Sequence[str]) -> str:
@@ -23,7 +22,7 @@ def certainty(terms: DerivedTerms, labels: Sequence[str], coordinates: Sequence[
             total[text] += p
         chosen = {text for text, weight in zip(texts, weights, strict=False) if weight}
         for text, p in filter(lambda pair: pair[1] > 0, total.items()):
-            kind = "certain" if p >= _CERTAIN else "uncertain"
+            kind = "certain" if p >= CERTAIN else "uncertain"
             kind = kind if text in chosen else "runners-up"
             groups[kind].append(text + f" ({min(p, 1):.0%})" * (kind != "certain"))
         if parts := [f"{kind.capitalize()}: {', '.join(x)}." for kind, x in groups.items() if x]:

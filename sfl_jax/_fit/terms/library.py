@@ -26,6 +26,7 @@ from .variables import (
     Variable,
     least_size,
     monomial_cost,
+    row_of,
     term_sizes,
     variables_of,
 )
@@ -152,7 +153,7 @@ class DefaultLibrary(NamedTuple):
         """The same field and columns, with the runners-up in its idle slots."""
         terms, idle = self.terms(kernel, table), np.asarray(kernel.weights)[:, TERM_SLOTS:] == 0
         found = [
-            doubts(tuple(row), own, table, int(spare.sum()))
+            doubts(row, own, table, int(spare.sum()))
             for row, own, spare in zip(self._rows(terms), rivals, idle, strict=True)
         ]
         rows = [each.terms for each in found]
@@ -164,10 +165,10 @@ class DefaultLibrary(NamedTuple):
         kept = ("slope_of", "positive", "directions", "coefficients", "weights")
         return replace(new, **{name: getattr(kernel, name) for name in kept})
 
-    def _rows(self, terms: Sequence[Term]) -> list[list[Term]]:
-        return [[term for term in terms if term.output == o] for o in range(self.outputs)]
+    def _rows(self, terms: Sequence[Term]) -> list[tuple[Term, ...]]:
+        return [row_of(terms, o) for o in range(self.outputs)]
 
-    def _placed(self, rows: list[list[Term]], variables: list[Variable]) -> Any:
+    def _placed(self, rows: Sequence[Sequence[Term]], variables: list[Variable]) -> Any:
         """A kernel of NumPy arrays that holds these terms, all switched off."""
         kernel, count = self.empty(), len(self.scales.spread)
         for k, variable in enumerate(variables):

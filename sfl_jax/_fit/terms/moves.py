@@ -15,13 +15,16 @@ from .variables import (
     FEATURE_SLOTS,
     INNER_DEVIATION,
     TERM_SLOTS,
+    VARIABLE_SLOTS,
     Table,
     Term,
     Terms,
     Variable,
+    cost_of,
     form_of,
     is_allowed,
     is_one_power,
+    row_of,
     substituted,
     variables_of,
     without_factor,
@@ -29,6 +32,7 @@ from .variables import (
 
 _STEPS = 8
 _MOVES_TRIED = 4
+_BEAM_WIDTH = 8
 _MOST_RIVALS = 8
 # A move is tried if its linearised score is at most this much worse.
 _DOUBT = 3.0
@@ -140,12 +144,33 @@ def reselected(
     return tuple(pool[k] for k in sorted(search.best_of(starts, polished=2)))
 
 
-def close_equations(fit: Fit) -> list[Rival]:
-    """For one output: those that were tried, and those that differ from `fit` by a term."""
+def summed(fit: Fit, guessed: Sequence[Variable]) -> Terms:
+    """The best sum of the simplest monomials and of variables that have no parameters.
+
+    Where several such variables are needed, each of them alone may lose to a series.
+    """
+    problem, table, (output,) = fit.problem, fit.table, fit.problem.maps
+    plain = [Term(output, each) for each in table.simplest]
+    pool = (*plain, *(Term(output, (), (each,)) for each in guessed if not any(each.free)))
+    costs = np.array([cost_of((term,), table, problem.paid) for term in pool])
+    design = scaled_images(problem, table, pool)[0]
+    search = Search(design, problem.labels, costs, np.zeros(len(pool), int), len(pool))
+    starts = search.beam(frozenset(range(len(plain))), _BEAM_WIDTH, VARIABLE_SLOTS)
+    return tuple(pool[k] for k in sorted(search.best_of(starts[:3], polished=2)))
+
+
+def close_equations(alone: Fit, chosen: Terms) -> list[Rival]:
+    """For one output: `chosen`, those that were tried, and those that differ from it by a term.
+
+    Fitted with the other outputs, `chosen` won, so it scores no worse than the best fit `alone`.
+    """
+    fit = alone.with_terms(chosen, _STEPS)
     search, pool = _search(fit, fit.terms, fit.variables, fit.slopes)
     for subset in search.neighbours(frozenset(range(len(fit.terms))), CLOSE, _MOST_RIVALS)[-1]:
         fit.with_terms([pool[k] for k in sorted(subset)], _STEPS)
-    return [each for each in fit.problem.tried.values() if is_allowed(each.terms)]
+    winner = Rival(min(fit.score, alone.score), fit.terms, fit.coefficients)
+    rivals = fit.problem.tried | {form_of(chosen): winner}
+    return [each for each in rivals.values() if is_allowed(each.terms)]
 
 
 def _search(
@@ -154,7 +179,7 @@ def _search(
     """Over the terms of `start`, which come first, and all others in these variables."""
     problem, table, pool = fit.problem, fit.table, list(start)
     for output in problem.maps:
-        own = variables_of(term for term in start if term.output == output)
+        own = variables_of(row_of(start, output))
         own = variables if len(problem.maps) == 1 else [each for each in variables if each in own]
         pool += [Term(output, each) for each in table.monomials(min(table.degree, 3 + table.order))]
         for variable in variables:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .guesses import guesses, saturations
-from .moves import close_equations, improved, reselected
+from .moves import close_equations, improved, reselected, summed
 from .projection import Equation, Fit, fitted
 from .reduction import Budget, Nuisance, Reduced, reduced, smooth_functions
+from .rivals import Rival
 from .screening import Screen
 from .variables import (
     Table,
@@ -21,6 +22,7 @@ from .variables import (
     form_of,
     is_allowed,
     likeness,
+    row_of,
     substituted,
     variables_of,
     without_factor,
@@ -34,6 +36,7 @@ _INSTRUMENTS, _JOINT_INSTRUMENTS = 128, 256
 _WORK = 12_000  # For each output, in the units of `Budget`.
 _ROUNDS, _SCREENED, _PRUNED, _POLISHED = 4, 9, 5, 3
 _HOPELESS = 15.0
+_KEPT_RIVALS = 8
 _CLEAR_GAIN = 12.0
 _ALIKE = 0.9
 
@@ -91,12 +94,13 @@ class EquationSearch:
             # Each output gets variables of its own, so that sharing has to earn its place.
             fit = self._together([term for row in rows for term in _copied(row.fit.terms)], gates)
             fit = improved(_shared(fit), {}) if fit.variables else fit
-        return Equation(fit.terms, fit.coefficients, gates, [close_equations(r.fit) for r in rows])
+        rivals = [close_equations(row.fit, row_of(fit.terms, o)) for o, row in enumerate(rows)]
+        return Equation(fit.terms, fit.coefficients, gates, rivals)
 
     def _each_alone(
         self, starts: Sequence[Terms], explored: Sequence[int], believed: Equation | None
     ) -> list[_Options]:
-        """In two sweeps, so that each output sees what all the others found."""
+        """A second sweep lets each output see what the others found, if that is new."""
         outputs, table = range(len(self.kernel)), self.table
         if believed is None:
             beliefs = [self._belief(output, None, 1.0) for output in outputs]
@@ -104,8 +108,14 @@ class EquationSearch:
             joint = self._together(believed.terms, believed.gates)
             beliefs = [self._belief(output, joint, believed.gates[output]) for output in outputs]
         found: dict[int, _Options] = {}
-        for sweep, output in itertools.product(range(min(len(outputs), 2)), outputs):
-            own = [tuple(term for term in start if term.output == output) for start in starts]
+        is_stale = np.ones(len(outputs), bool)
+        for sweep, output in itertools.product(range(2), outputs):
+            has_remainder = sweep and found[output].best.gate > 0
+            is_open = output in explored and not sweep
+            is_open |= has_remainder and (is_stale[output] or output not in explored)
+            if not (is_stale[output] or is_open):
+                continue
+            own = [row_of(start, output) for start in starts]
             own = list(dict.fromkeys([found[output].whole.fit.terms, *own] if sweep else own))
             known = [term.values(table) for term in dict.fromkeys(itertools.chain(*own))]
             instruments = {output: np.vstack([self._instruments, *known])}
@@ -114,10 +124,16 @@ class EquationSearch:
             problem = reduced(self.whole, instruments, others, budget)
             offered = [t for o, each in found.items() if o != output for t in each.best.fit.terms]
             problem.paid = frozenset(each.form for each in (*offered, *variables_of(offered)))
-            is_open = output in explored and (not sweep or found[output].best.gate > 0)
             best = _best_equation(problem, table, own, self._guesses if is_open else [], offered)
+            if sweep:  # Other approximations were found only by exploring, and remain rivals.
+                rivals = sorted(found[output].whole.fit.problem.tried.values(), key=_score)
+                refits = [best.with_terms(each.terms, 4) for each in rivals[:_KEPT_RIVALS]]
+                best = _polished(best, [each for each in refits if each.score < best.score], {})
             found[output] = _with_remainders(best, self.kernel[output])
-            beliefs[output] = self._belief(output, *found[output].best)
+            fit, gate = found[output].best
+            beliefs[output] = self._belief(output, fit, gate)
+            is_stale |= believed is None or form_of(fit.terms) != form_of(own[0]) or gate > 0
+            is_stale[output] = False
         return list(found.values())
 
     @cached_property
@@ -137,7 +153,7 @@ class EquationSearch:
     def _together(self, terms: Sequence[Term], gates: np.ndarray) -> Fit:
         smooth, outputs = self._instruments[: _JOINT_INSTRUMENTS // len(gates)], range(len(gates))
         instruments = {
-            o: np.vstack([*(t.values(self.table) for t in terms if t.output == o), smooth])
+            o: np.vstack([*(term.values(self.table) for term in row_of(terms, o)), smooth])
             for o in outputs
         }
         remainders = [self._belief(o, None, gates[o]) for o in outputs]
@@ -170,13 +186,14 @@ def _best_equation(
             best = min(best, improved(best.with_terms(terms, 8), seen), key=_score)
     if not guessed:
         return best
+    best = _polished(best, [best.with_terms(summed(best, guessed), 0)], seen)
     best = _explored(best, Screen(problem, table, guessed), seen)
     # A few exponentials or sigmoids can mimic a fraction, and no one move leads from them to it.
     mimicked = {k for each in best.variables if not each.numerators for k in each.coordinates}
     mimicked = {k for k in mimicked if table.positive[k]}
     if fractions := [v for v in guessed if v.numerators and set(v.coordinates) <= mimicked]:
-        afresh = _explored(best.with_terms((), 0), Screen(problem, table, fractions), seen)
-        best = min(best, afresh, key=_score)
+        screen, bar = Screen(problem, table, fractions), best.score + 2 * _HOPELESS
+        best = min(best, _explored(best.with_terms((), 0), screen, seen, bar), key=_score)
     return best
 
 
@@ -193,12 +210,15 @@ def _with_remainders(best: Fit, kernel: np.ndarray) -> _Options:
     return _Options(whole, min(whole, smooth, mixed, key=_score), smooth.score)
 
 
-def _score(each: Fit | _Row) -> float:
+def _score(each: Fit | _Row | Rival) -> float:
     return each.score
 
 
-def _explored(best: Fit, screen: Screen, seen: dict[frozenset, float]) -> Fit:
-    """Add one variable at a time: to the best equation, and to what is left if parts are undone."""
+def _explored(best: Fit, screen: Screen, seen: dict[frozenset, float], bar: float = np.inf) -> Fit:
+    """Add one variable at a time: to the best equation, and to what is left if parts are undone.
+
+    It gives up if a round leaves the score above `bar`.
+    """
     linear = [Term(screen.output, each) for each in best.table.simplest]
     tried = set()
     for count in range(_ROUNDS):
@@ -220,7 +240,7 @@ def _explored(best: Fit, screen: Screen, seen: dict[frozenset, float]) -> Fit:
                 bare = without_factor(best.terms, variable)
                 swapped = (substituted(best.terms + bare, {variable: each}) for each in others)
                 best = _polished(best, [_pruned(best.with_terms(t, 8)) for t in swapped], seen)
-        if best.score > before - 1:
+        if best.score > min(before - 1, bar):
             break
     return best
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..._kernels import AbstractKernel, Gated, Points, Sum
+from ..._kernels import AbstractKernel, Gated, Points, Sum, terms_of, with_terms
 from ..._kernels.hamiltonian import learns_damping
 from ..._numerics.compiling import cold_program
 from ..._numerics.tridiagonal import Sequential
 from ..._solvers.basis import Basis
 from ..candidate import Candidate
-from ..padding import gates_of, terms_of, with_terms
+from ..padding import gates_of
 from ..tuning import noise_from_shares, noise_shares
 from .damping import Damping
 from .faces import crossing, crossing_cost
@@ -21,9 +21,10 @@ from .fixed_terms import Chosen, chosen_one_by_one, chosen_together
 from .library import Columns, DefaultLibrary, ListedLibrary
 from .projection import Equation
 from .reduction import smooth_functions
-from .rivals import Rival
+from .rivals import CERTAIN, Rival
 from .search import REMAINDER_COST, EquationSearch
-from .variables import Table, Term, Terms, cost_of, form_of, variables_of
+from .subsets import orders
+from .variables import TERM_SLOTS, Table, Term, Terms, cost_of, form_of, variables_of
 from .whitened import LinearMap, sparse_forcing
 
 _MOST_DESIGN_ENTRIES = 6 * 10**7
@@ -96,8 +97,11 @@ def select(
 
     is_new = previous is None or gain >= 1
     falling = {term.output for term in crossing(equation.terms, equation.coefficients, table)}
+    is_sure = np.zeros(len(outputs), bool) if about is smooth else sure_rows(previous)
     explored = [
-        o for o in outputs if not explains or o in falling or _may_be_series(equation.terms, o)
+        o
+        for o in outputs
+        if o in falling or not (is_sure[o] or (explains and not _may_be_series(equation.terms, o)))
     ]
     is_open = explored or variables_of(held) or gates.any()
     if previous is not None and library.has_derived and is_open:
@@ -109,6 +113,9 @@ def select(
     kernel: Any = library.kernel(equation, table, amplitude)
     cost = cost_of(equation.terms, table) + REMAINDER_COST * np.count_nonzero(equation.gates)
     cost += crossing_cost(equation.terms, equation.coefficients, table)
+    is_real = previous is not None and about.noise_share > level / 3
+    if is_real:  # Otherwise its rivals are close only by pretence.
+        kernel = library.with_rivals(kernel, table, equation.rivals, amplitude)
     if equation.gates.any():
         kernel = Sum((Gated(prior.inner(smooth.hyper.kernel), equation.gates), kernel))
     if damping is not None:
@@ -117,10 +124,18 @@ def select(
         cost += extra
     if law is not None:
         kernel = law.holding(stated, kernel, nodes.u.shape[1])
-    if previous is not None:
+    if is_real:
         doubted = library.with_rivals(terms_of(previous), table, equation.rivals, amplitude)
         previous = with_terms(previous, doubted)
     return Selected(kernel, cost) if is_new else None, previous
+
+
+def sure_rows(kernel: Any) -> np.ndarray:
+    """Which outputs' terms had no close rival. An approximation seldom stands out so."""
+    terms = terms_of(kernel)
+    is_used = np.asarray(terms.weights)[:, :TERM_SLOTS] > 0
+    is_sure = np.all(~is_used | (np.asarray(terms.probabilities) >= CERTAIN), axis=1)
+    return is_sure & is_used.any(axis=1) & (gates_of(kernel) == 0)
 
 
 def _search(smooth: Candidate, linear: _Linearised, table: Table) -> EquationSearch:
@@ -145,7 +160,7 @@ def _from_list(
     if previous is not None and gain < 1:
         return None
     chosen = [own[0].columns for own in rows]
-    cost = sum(columns.cost[row].sum() for row in chosen)
+    cost = sum(columns.cost[row].sum() - orders([0] * len(row)) for row in chosen)
     return Selected(library.kernel(columns, chosen, amplitude), float(cost))
 
 

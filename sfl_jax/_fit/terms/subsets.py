@@ -1,9 +1,10 @@
 """Bayesian selection of a few columns of a linear model.
 
 The model is `labels = design @ weights + unit noise`, with standard normal weights on the chosen
-columns. The score is `-2 log evidence` plus each chosen column's cost.
+columns. The score is `-2 log evidence` plus each chosen column's cost, less `orders`.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -30,6 +31,11 @@ def ignoring(nuisance: np.ndarray) -> np.ndarray:
 
 def ignored(rows: np.ndarray, axes: np.ndarray | None) -> np.ndarray:
     return rows if axes is None else rows - rows @ axes.T @ axes
+
+
+def orders(outputs: Sequence[int]) -> float:
+    """What a set of terms costs less than a sequence: each output's could come in any order."""
+    return 2 * sum(math.lgamma(outputs.count(each) + 1) for each in set(outputs))
 
 
 def unseen_costs(design: np.ndarray) -> np.ndarray:
@@ -73,7 +79,8 @@ class Search:
             inverse = inverse_factor(self.products(chosen)[:, columns])
             explained = inverse @ self.projected[columns]
             fit = self.energy - explained @ explained - 2 * np.log(inverse.diagonal()).sum()
-            self._factors[chosen] = inverse, explained, fit + self.cost[columns].sum()
+            cost = self.cost[columns].sum() - orders(self.output[columns].tolist())
+            self._factors[chosen] = inverse, explained, fit + cost
         return self._factors[chosen]
 
     def score(self, chosen: Subset) -> float:
@@ -87,7 +94,9 @@ class Search:
         """The change in score from dropping each column, in sorted order."""
         inverse, explained, _ = self._factorised(chosen)
         variance = np.einsum("ij,ij->j", inverse, inverse)
-        return (explained @ inverse) ** 2 / variance + np.log(variance) - self.cost[sorted(chosen)]
+        members = sorted(chosen)
+        saved = self.cost[members] - 2 * np.log(self._taken(chosen)[members])
+        return (explained @ inverse) ** 2 / variance + np.log(variance) - saved
 
     def additions(self, chosen: Subset, swaps: bool = False) -> np.ndarray:
         """The change from adding each column; with `swaps`, once each member has been dropped."""
@@ -101,7 +110,8 @@ class Search:
             own, left = own + freed**2, left + (duals @ explained)[:, None] * freed
             taken = taken - (self.output[members, None] == self.output)
         own = np.maximum(own, 1 + 1e-13 * self.own)
-        changes = np.where(taken < self.room, np.log(own) - left**2 / own + self.cost, np.inf)
+        changes = np.log(own / (taken + 1) ** 2) - left**2 / own + self.cost
+        changes[taken >= self.room] = np.inf
         changes[..., members] = np.inf
         return changes
 

@@ -21,6 +21,7 @@ from ..._kernels.links import (
     link_value,
     smooth_abs,
 )
+from .subsets import orders
 
 # The prior deviation of a term of unit RMS, in units of its output's RMS rate. Uncentred terms
 # cancel, so each may be much larger than their sum.
@@ -44,6 +45,13 @@ _LARGEST_EXPONENT = 6.0
 def monomial_cost(variables: int, degree: int) -> float:
     """Terms of each degree share one part of the prior, and higher degrees get smaller parts."""
     return 2 * math.log(math.comb(variables + degree - 1, degree)) + 2 * degree
+
+
+@cache
+def _monomials(count: int, nonlinear: int, degree: int) -> tuple[tuple[int, ...], ...]:
+    combinations = itertools.combinations_with_replacement
+    every = (each for d in range(degree + 1) for each in combinations(range(count), d))
+    return tuple(each for each in every if len(each) < 2 or each[-2] < nonlinear)
 
 
 def term_sizes(values: np.ndarray, least: float) -> np.ndarray:
@@ -95,9 +103,7 @@ class Table:
 
     def monomials(self, degree: int) -> list[tuple[int, ...]]:
         """Up to this degree, each as its coordinates."""
-        combinations = itertools.combinations_with_replacement
-        every = (each for d in range(degree + 1) for each in combinations(range(len(self.w)), d))
-        return [each for each in every if len(each) < 2 or each[-2] < self.nonlinear]
+        return list(_monomials(len(self.w), self.nonlinear, degree))
 
     @property
     def simplest(self) -> list[tuple[int, ...]]:
@@ -316,6 +322,10 @@ class Term(NamedTuple):
 Terms = tuple[Term, ...]
 
 
+def row_of(terms: Iterable[Term], output: int) -> Terms:
+    return tuple(term for term in terms if term.output == output)
+
+
 def variables_of(terms: Iterable[Term]) -> list[Variable]:
     return list(dict.fromkeys(variable for term in terms for variable in term.derived))
 
@@ -350,7 +360,7 @@ def cost_of(terms: Terms, table: Table, paid: frozenset = frozenset()) -> float:
             cost = min(cost, term._replace(monomial=()).cost(table) + _REPEAT_COST)
         rates.add((term.monomial, frozenset(term.derived)))
         total += cost
-    return total
+    return total - orders([term.output for term in terms])
 
 
 def is_one_power(derived: Sequence[Variable]) -> bool:
@@ -362,7 +372,7 @@ def is_one_power(derived: Sequence[Variable]) -> bool:
 def is_allowed(terms: Terms) -> bool:
     """Whether its variables are defined on the data, and each output's terms fit their slots."""
     for output in {term.output for term in terms}:
-        own = [term for term in terms if term.output == output]
+        own = row_of(terms, output)
         variables = variables_of(own)
         if len(own) > TERM_SLOTS or len(variables) > VARIABLE_SLOTS:
             return False
