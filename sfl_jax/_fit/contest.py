@@ -128,7 +128,8 @@ class Contest(NamedTuple):
             for on in (self.is_test, ~self.is_test)
         )
         error = float(np.hypot(0.8 * replay.error(spread), 0.6 * trained.error(spread)))
-        return Entry(name, replay, error, freedom, is_equation)
+        repeats = max(replay.is_scored.any(axis=2).sum() / self.is_held_out.sum(), 1)
+        return Entry(name, replay._replace(repeats=repeats), error, freedom, is_equation)
 
 
 def winner(entries: Sequence[Entry]) -> Entry:

@@ -22,7 +22,8 @@ from .prior import make_prior
 from .recording import Recording, record
 from .request import Request
 from .simulated.equation import polished_entries
-from .simulated.networks import MOST_STATES, linear_fits, rivals
+from .simulated.linear import linear_fits
+from .simulated.networks import MOST_STATES, rivals
 from .simulated.trials import Trials
 from .verification import verified_model
 
@@ -58,11 +59,9 @@ def with_chosen_hidden(request: Request) -> Field:
     for hidden in range(1, min(_MOST_HIDDEN, MOST_STATES - request.states) + 1):
         request.announce(f"Trying {hidden} hidden")
         recording = record(request.data, request.order, hidden, request.affine)
-        found = linear_fits(_trials(request._replace(hidden=hidden), Contest.of(_some(recording))))
-        if (
-            not found
-            or winner([*entries, best := winner([entry for entry, _ in found])]) is not best
-        ):
+        trials = _trials(request._replace(hidden=hidden), Contest.of(_some(recording)))
+        found = trials.entries("linear", linear_fits(trials))
+        if not found or winner([*entries, best := winner(found)]) is not best:
             break
         entries.append(best)
     model = learned_model(request._replace(hidden=len(entries))) if entries else plain

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from scipy.signal import lfilter
 
 from .._numerics.compiling import cold_program
 from .._numerics.trees import replace
@@ -20,6 +21,7 @@ _LEAST_NOISE = 1e-6
 _RELATIVE_COST = 3.0
 _KNEES = 10.0 ** np.arange(0.5, -6.5, -0.5)
 _POOLING_ROUNDS = 30
+_DRIFTS = np.append(0, np.geomspace(0.01, 1, 25))
 
 covariance_of = cold_program(covariance)
 
@@ -58,6 +60,12 @@ class Fit(NamedTuple):
         varied = self.member.free if free is None else free
         return jax.device_get(covariance_of(at, varied, np.asarray(damping, at.normal.dtype)))
 
+    @property
+    def plain(self) -> "Fit":
+        """At the same point, with the whole misses in the place of what drift leaves of them."""
+        drift = self.member.drift
+        return self.descended(0, drift=0 * drift) if np.any(drift) else self
+
     def with_member(self, member: Member) -> "Fit":
         return Fit(self.task, self.end._replace(member=member))
 
@@ -71,6 +79,26 @@ class Fit(NamedTuple):
     ) -> "Fit":
         member = restarted(self.member, **changes)
         return Fit(self.task, descend_all(self.task, [member], steps, tolerance)[0])
+
+
+def is_supported(fit: Fit, simpler: Fit) -> bool:
+    """Whether it gains what the Bayesian information criterion asks for its further freedom."""
+    gain = (simpler.end.at.misfit - fit.end.at.misfit) / fit.redundancy
+    added = max(fit.freedom - simpler.freedom, 1)
+    return bool(gain > added * np.log(fit.seen.sum() / fit.redundancy + 1) / 2)
+
+
+def likeliest_drift(fit: Fit) -> np.ndarray:
+    """For each output, the `Member.drift` that leaves the least of its misses, if that is clear."""
+    news, found = fit.end.at.misses, []
+    misses = news + fit.member.drift * (np.cumsum(news, axis=1) - news)
+    for column, seen in zip(np.moveaxis(misses, 2, 0), np.moveaxis(fit.seen, 2, 0), strict=True):
+        order = np.argsort(~seen, axis=1, kind="stable")
+        column, seen = (np.take_along_axis(x, order, axis=1) for x in (column, seen))
+        squares = [np.sum(lfilter([1, -1], [1, k - 1], column)[seen] ** 2) for k in _DRIFTS]
+        costs = seen.sum() * np.log(np.array(squares) + 1e-300)
+        found.append(_DRIFTS[np.argmin(costs + (_DRIFTS > 0) * np.log(seen.sum() + 1))])
+    return np.array(found)
 
 
 def with_enough_substeps(fit: Fit, steps: int = _STEPS) -> tuple[Fit, bool]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.special import ndtri, stdtrit
 
 from .._data import Trajectories
 from .._numerics.trees import Stored
@@ -16,7 +17,7 @@ from .replay import Replay
 _NEGLIGIBLE = 3e-3
 # Misses are not noise if they correlate by this much more than chance would allow.
 _CORRELATION, _CHANCE = 0.1, 3.0
-_LEAST_SPARE, _LEAST_PER_WEIGHT = 15, 2.5
+_LEAST_SPARE, _LEAST_PER_WEIGHT, _LEAST_INDEPENDENT = 15, 2.5, 2.0
 # A model has to beat the mean and the last value by this factor, and roughly match a linear one.
 _MARGINS = np.array([0.9, 0.9, 1.1])
 _HELD_OUT_FLOOR, _HELD_OUT_OVER_NOISE = 0.1, 2.0
@@ -156,17 +157,29 @@ def assess(
         Doubt.TWINS: _has_twins(_columns(data)),
         Doubt.MEMORISED: is_memorised,
     }
-    leads, squares = judged.by_lead(spread)
-    squares = np.maximum.accumulate(np.maximum(squares - noise**2, 0), axis=0)
+    leads, misfit = _misfit(judged, spread, error, noise)
     return Assessment(
         doubts=np.array([doubt in doubts or checks.get(doubt, False) for doubt in Doubt]),
         error=error,
         noise=noise,
         compared=compared,
         leads=leads,
-        misfit=np.sqrt(squares) * (has_misfit.any() or held_out is not None),
+        misfit=misfit * (has_misfit.any() or held_out is not None),
         baselines=baselines,
     )
+
+
+def _misfit(
+    replay: Replay, spread: np.ndarray, error: np.ndarray, noise: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Lead times, and what a forecast that far ahead is expected to miss beyond the noise."""
+    leads, squares = replay.by_lead(spread)
+    # What was held out may have been easy, and new runs go no better than the training runs did.
+    squares = squares * np.maximum(error**2 / (squares.mean(axis=0) + 1e-300), 1)
+    squares = np.maximum.accumulate(np.maximum(squares - noise**2, 0), axis=0)
+    # A few independent misses tell their size only roughly, so their band is Student's.
+    count = max(replay.independent(spread), _LEAST_INDEPENDENT)
+    return leads, np.sqrt(squares) * stdtrit(count, 0.95) / ndtri(0.95)
 
 
 def _columns(data: Trajectories) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data import Trajectories
+from .._shooting.batches import redundancy
 
 # A miss counts as at most this many spreads, so that one divergence does not hide the rest.
 WORST_MISS = 5.0
@@ -12,11 +13,16 @@ LEADS = 6
 
 
 class Replay(NamedTuple):
-    """Runs that were each simulated from their first `lead` samples, which are not scored."""
+    """Runs that were each simulated from their first `lead` samples, which are not scored.
+
+    Attributes:
+        repeats: How often a sample is scored on average, if the runs are overlapping windows.
+    """
 
     data: Trajectories
     predicted: np.ndarray
     lead: np.ndarray
+    repeats: float = 1.0
 
     @property
     def is_scored(self) -> np.ndarray:
@@ -34,6 +40,11 @@ class Replay(NamedTuple):
         with np.errstate(all="ignore"):
             misses = np.nan_to_num((self.data.xs - self.predicted) / spread, nan=WORST_MISS)
         return np.where(self.is_scored, misses.clip(-WORST_MISS, WORST_MISS), 0)
+
+    def independent(self, spread: np.ndarray) -> float:
+        """How many independent misses would say as much as these do."""
+        is_scored = self.is_scored
+        return is_scored.sum() / redundancy(self.misses(spread), is_scored) / self.repeats
 
     def by_lead(self, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Lead times that span those scored, and each output's mean square miss near each."""

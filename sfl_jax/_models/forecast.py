@@ -23,6 +23,7 @@ _DRAWS = 32
 _WIDEST = 1.5
 # Misses that are this many times their expected square may be chance.
 _CHANCE = 1.5
+_USUAL_DEVIATIONS = 2.0
 
 
 class Forecast(NamedTuple):
@@ -120,6 +121,7 @@ def _model_variance(given: Following, followed: Followed) -> np.ndarray:
     )
     with np.errstate(all="ignore"):
         variance = np.einsum("rnka,rab,rnkb->rnk", slopes, covariance, slopes)
+        variance += np.einsum("rnka,ra->rnk", slopes**2, _unseen_shifts(given, member))
         if field.posterior is not None or field.estimate is not None:
             keys = jax.random.split(jax.random.key(0), _DRAWS)
             changes = np.asarray(_drawn_outputs(field, task, member, keys)) - followed.path.outputs
@@ -133,6 +135,16 @@ def _model_variance(given: Following, followed: Followed) -> np.ndarray:
             changes -= np.einsum("rnka,rab,drb->drnk", slopes, covariance, pulls)
             variance += np.mean(np.fmin(changes**2, 4 * widest**2), axis=0)
     return np.fmin(variance, widest**2)
+
+
+def _unseen_shifts(given: Following, member: Member) -> np.ndarray:
+    """How far the squares of a run's own parameters exceed those of the training runs.
+
+    Nothing has shown how so large a shift acts, so its effect may as well vanish or double.
+    """
+    is_shift = np.arange(member.own.shape[1]) < len(given.habits.per_run)
+    usual = _USUAL_DEVIATIONS**2 / np.maximum(given.habits.own_precision[0], 1e-300)
+    return is_shift * np.maximum(member.own**2 - usual, 0)
 
 
 def _spread(field: "Field", followed: Followed) -> np.ndarray:

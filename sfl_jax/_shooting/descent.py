@@ -64,6 +64,8 @@ class Member(NamedTuple):
         own_precision: Of a normal prior about `own_mean`, for all runs or for each.
         damping: If it is zero, a first one is chosen.
         caution: For the host: the power of the misses' redundancy that strengthens the prior.
+        drift: If given, each output's misses are noise plus a random walk, and this is the gain
+            of the Kalman filter that follows the walk. Only what it cannot foresee counts.
     """
 
     shared: Float[Stored, "*batch p"]
@@ -76,6 +78,7 @@ class Member(NamedTuple):
     noise: Noise
     damping: Float[Stored, "*batch"]
     caution: Any = 1.0
+    drift: Any = None
 
 
 class Linearisation(NamedTuple):
@@ -121,6 +124,7 @@ def linearise(task: Task, member: Member, to_beat: Array | None = None) -> Linea
     """The slopes are most of the work, so they stay zero if the cost is not below `to_beat`."""
     path, seen = paths(task, member), ~jnp.isnan(task.course.ys)
     misses, by_output, log_deviations = _misses(task, member.noise, path.outputs)
+    misses = _without_drift(misses[..., None], seen, member.drift)[..., 0]
     level, weights, misfit = _likelihood(task, misses**2, seen)
     roots = jnp.sqrt(weights)[..., None]
     (cost, slope, curvature), (own_cost, own_slope, own_curvature) = _priors(task, member)
@@ -130,7 +134,8 @@ def linearise(task: Task, member: Member, to_beat: Array | None = None) -> Linea
     )
 
     def rows(slopes: Path) -> Array:
-        scaled = jnp.where(seen[..., None], (roots * by_output[..., None]) * slopes.outputs, 0)
+        scaled = jnp.where(seen[..., None], by_output[..., None] * slopes.outputs, 0)
+        scaled = roots * _without_drift(scaled, seen, member.drift)
         return scaled.reshape(len(seen), seen[0].size, scaled.shape[-1])
 
     def with_slopes() -> Linearisation:
@@ -150,6 +155,19 @@ def linearise(task: Task, member: Member, to_beat: Array | None = None) -> Linea
         if to_beat is None
         else lax.cond(bare.cost < to_beat, with_slopes, lambda: bare)
     )
+
+
+def _without_drift(values: Array, seen: Array, drift: Array | None) -> Array:
+    """Each of `(runs, nodes, outputs, columns)` less a running mean of those before it."""
+    if drift is None:
+        return values
+
+    def advance(mean: Array, node: tuple[Array, Array]) -> tuple[Array, Array]:
+        news = jnp.where(node[1][..., None], node[0] - mean, 0)
+        return mean + drift[None, :, None] * news, news
+
+    nodes = values.swapaxes(0, 1), seen.swapaxes(0, 1)
+    return lax.scan(advance, jnp.zeros_like(values[:, 0]), nodes)[1].swapaxes(0, 1)
 
 
 def _misses(task: Task, noise: Noise, outputs: Array) -> tuple[Array, Array, Scalar]:

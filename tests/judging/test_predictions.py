@@ -7,6 +7,7 @@ import pytest
 from scipy.signal import lfilter
 
 import sfl_jax as sfl
+from benchmarks.trust import records
 from sfl_jax._fit.contest import bounds_of, pieces_of
 from sfl_jax._fit.recording import record
 from tests import truth
@@ -58,6 +59,21 @@ def test_a_dead_time_and_the_offset_of_each_run_are_found():
     assert model.score(new, lead=30).rmse[0] < 0.3
     start = sfl.smooth(model, new).xs[0, 0]
     np.testing.assert_allclose(model.simulate(start, ts, new.us[0]).xs[:, 0], clean[0], atol=0.3)
+
+
+@pytest.mark.slow
+def test_the_drift_of_a_room_is_not_learned_as_dynamics():
+    train, stated, test, lead = records.oven(np.random.default_rng(2))
+    model = sfl.fit(train, **stated)
+    assert model.report.choice == "linear" and model.report.verdict == "approximate"
+    assert model.score(test, lead).rmse[0] < 1.2  # The room alone wanders by 0.6 degrees.
+
+    def width(shift):
+        ts, xs, us = test.ts[0], test.xs[0], test.us[0]
+        history = sfl.Trajectories(ts[:lead], xs[:lead] + shift, us[:lead], input_mode="held")
+        return model.forecast(history, ts[lead:], us[lead:]).std.mean()
+
+    assert width(10.0) > 3 * width(0.0)
 
 
 def test_runs_joined_end_to_end_keep_their_times_in_order():

@@ -61,3 +61,14 @@ def test_the_linear_baseline_is_exact_for_a_linear_system():
     mean, last, linear = Baselines.of(data[0]).predict(data[1], np.array([10]))[:, 0, 10:, 0]
     np.testing.assert_allclose(linear, ys[1, 10:], atol=0.02)
     np.testing.assert_allclose([mean, last], [0 * mean + ys[0].mean(), 0 * last + ys[1, 9]])
+
+
+def test_bands_from_a_few_slow_misses_are_as_wide_as_students():
+    def coverage(seed):
+        rng = np.random.default_rng(seed)
+        old, new = lfilter([0.1], [1, -0.97], rng.standard_normal((2, 600)))[:, -len(TS) :]
+        found = judged(5 * SIGNAL + old, 5 * SIGNAL)
+        typical = np.hypot(found.misfit[-1], found.noise) * found.baselines.spread
+        return np.mean(np.abs(new) < 1.645 * typical)
+
+    assert 0.9 < np.mean([coverage(seed) for seed in range(100)]) < 0.99

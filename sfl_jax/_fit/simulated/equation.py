@@ -30,7 +30,7 @@ def polished_entries(trials: Trials, model: Field) -> list[Entry]:
                 relevant(fit, groups, prune=True) if k else fit.member for k, fit in enumerate(fits)
             ]
         if gain in trials.gains:
-            entries += trials.entries("sparse", fits, 0 * groups - 1)
+            entries += trials.entries("sparse", fits)
     return entries
 
 

@@ -29,7 +29,13 @@ from ..law_model import (
     may_have_offsets,
     training_replay,
 )
-from ..polishing import Fit, relevant, with_enough_substeps, with_pooling, with_relative_noise
+from ..polishing import (
+    Fit,
+    relevant,
+    with_enough_substeps,
+    with_pooling,
+    with_relative_noise,
+)
 from .rehearsal import dissent
 
 _STEPS_PER_TIMESCALE, _MOST_PARTS = 2.0, 8
@@ -76,8 +82,12 @@ class Trials(NamedTuple):
         return cls(contest, data, training, order, is_whole, names, tick)
 
     @property
+    def is_driven(self) -> bool:
+        return self.data.us is not None
+
+    @property
     def gains(self) -> tuple[float, ...]:
-        return GAINS if self.data.us is None else GAINS[-1:]
+        return GAINS[-1:] if self.is_driven else GAINS
 
     def task(self, law: Any, space: Space, per_run: tuple[int, ...] = ()) -> Task:
         # A state that is measured once in each run, as a dose is, is taken to be nearly exact.
@@ -104,7 +114,10 @@ class Trials(NamedTuple):
         member = plain_member(
             shared, own, jax.device_get(Noise(spread, relative=1e-12 + 0 * spread))
         )
-        return member._replace(own_precision=np.where(np.arange(own.shape[1]) < count, OFF, LOOSE))
+        return member._replace(
+            drift=0 * spread if self.is_driven else None,
+            own_precision=np.where(np.arange(own.shape[1]) < count, OFF, LOOSE),
+        )
 
     def descended(
         self, task: Task, members: Sequence[Member], steps: int = ROUND_STEPS
@@ -120,9 +133,9 @@ class Trials(NamedTuple):
     def _entry(self, name: str, fit: Fit) -> Entry:
         law = fitted_law(fit)
         is_equation = not (isinstance(law, Network) and law.is_bent)
-        return self.contest.entry(name, law, habits_of(fit), fit.freedom, is_equation)
+        return self.contest.entry(name, law, habits_of(fit.plain), fit.freedom, is_equation)
 
-    def entries(self, name: str, fits: list[Fit], groups: np.ndarray) -> list[Entry]:
+    def entries(self, name: str, fits: list[Fit], groups: np.ndarray | None = None) -> list[Entry]:
         """Whichever wins, those of its kind that did nearly as well are finished beside it."""
         if name == "network":
             fits = list(itertools.compress(fits, np.isfinite(self._dissent(fits))))
@@ -144,7 +157,7 @@ class Trials(NamedTuple):
             for e in entries
         ]
 
-    def _finished(self, entry: Entry, fits: list[Fit], groups: np.ndarray) -> Field:
+    def _finished(self, entry: Entry, fits: list[Fit], groups: np.ndarray | None) -> Field:
         """On all the data. The held-out runs' starts are found first, with the model as it is."""
         task = replace(fits[0].task, course=self.course(self.data, fits[0].task.law))
         gain, trained = float(fits[0].member.gain), fits[0]
@@ -154,23 +167,23 @@ class Trials(NamedTuple):
         # Much data is not overfitted, so the steps are better spent on one.
         members, rounds = (members, ROUNDS) if is_small(task) else (members[:1], 3 * ROUNDS)
         # A short while of nudging brings a path back that drifts off over the added samples.
-        for trial_gain in (max(gain, GAINS[1] * (self.data.us is None)), *[gain] * rounds):
+        for trial_gain in (max(gain, GAINS[1] * (not self.is_driven)), *[gain] * rounds):
             fits = self.descended(task, [m._replace(gain=trial_gain) for m in members])
-            members = [relevant(fit, groups) for fit in fits]
+            members = [fit.member if groups is None else relevant(fit, groups) for fit in fits]
             if all(fit.end.gained < 0.01 * fit.redundancy for fit in fits) and trial_gain == gain:
                 break
         # Having seen all the data, a model that forecasts it worse has been broken.
         limit = 1.1 * entry.error
         fits = [f for f in fits if self._entry(entry.name, f).error < limit] or [unchanged]
-        if entry.name == "network" and self.data.us is not None:
-            risks = np.hypot(self._dissent(fits), [2 * _rms_miss(fit) for fit in fits])
+        if entry.name == "network" and self.is_driven:
+            risks = np.hypot(self._dissent(fits), [2 * _rms_miss(fit.plain) for fit in fits])
             fit = fits[risks.argmin()] if np.isfinite(risks).any() else unchanged
         else:
             redundancy = min(fit.redundancy for fit in fits)
             fit = min(fits, key=lambda fit: _penalised_misfit(fit, redundancy))
-        fit = with_relative_noise(fit) if fit.redundancy == 1 and not gain else fit
+        fit = with_relative_noise(fit) if fit.plain.redundancy == 1 and not gain else fit
         fit = with_enough_substeps(with_pooling(fit) if has_offsets(fit) else fit, ROUND_STEPS)[0]
-        return self._model(entry, fit)
+        return self._model(entry, fit.plain)
 
     def _model(self, entry: Entry, fit: Fit) -> Field:
         law, varied = fitted_law(fit), fit.member.free
