@@ -66,7 +66,7 @@ class _Program(NamedTuple):
 
     tiers: tuple[Any, Any]
     operations: int
-    work: float
+    work: int
 
     def chosen(self, optimise: bool, calls: int = 1) -> Any:
         if (done := _work_done.get()) is not None:
@@ -110,9 +110,9 @@ def _operations(jaxpr: Any) -> int:
     return len(jaxpr.eqns) + sum(map(_operations, subjaxprs(jaxpr)))
 
 
-def _work(jaxpr: Any, trips: int = _USUAL_TRIPS) -> float:
+def _work(jaxpr: Any, trips: int = _USUAL_TRIPS) -> int:
     """The entries of all results. Only an outermost open loop is expected to take many trips."""
-    total = 0.0
+    total = 0
     for eqn in jaxpr.eqns:
         is_open = eqn.primitive.name == "while"
         inner = [_work(part, 1 if is_open else trips) for part in jaxprs_in_params(eqn.params)]

@@ -47,7 +47,7 @@ def descend_all(
         return on_all_cores(descend, [(task, m, np.asarray(steps), least_gain) for m in members])
     for start in range(0, len(members), BATCH):
         some = members[start : start + BATCH]
-        stacked = jax.tree.map(lambda *x: np.stack(x), *some, *some[:1] * (BATCH - len(some)))
+        stacked = jax.tree.map(lambda *x: np.stack(x), *some, *[some[0]] * (BATCH - len(some)))
         limits = np.where(np.arange(BATCH) < len(some), steps, -1)  # Padding takes no step.
         found = _descend_batch(task, stacked, limits, least_gain)
         leaves, structure = jax.tree.flatten(jax.device_get(found))
