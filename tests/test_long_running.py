@@ -107,3 +107,11 @@ def test_threads_keep_the_order_and_the_callers_precision(dtype, on_cpu):
     results = compiling.on_all_cores(jnp.negative, calls)
     assert {result.dtype for result in results} == {dtype}
     np.testing.assert_array_equal(results, -np.concatenate(calls))
+
+
+def test_every_program_is_optimised_if_jax_is_told_so(monkeypatch, on_cpu):
+    jax.config.update("jax_optimization_level", "O1")
+    try:
+        assert _tiers_used(monkeypatch, 10, 2) == [1, 1]
+    finally:
+        jax.config.update("jax_optimization_level", "UNKNOWN")

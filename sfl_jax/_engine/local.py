@@ -43,6 +43,9 @@ class Shared(NamedTuple):
     def field_at(self, segment: Segment, states: States, weights: Weights | None) -> "_FieldValues":
         return _field_at(self.problem.dynamics, self.basis, weights, segment, states)
 
+    def rates_at(self, segment: Segment, states: States, weights: Weights | None) -> Array:
+        return _rates_at(self.problem.dynamics, self.basis, weights, segment, states)
+
     def point(self, segment: Segment, states: States) -> Point:
         return self.point_and_rates(segment, states)[0]
 
@@ -76,6 +79,13 @@ def _field_at(
 
     slopes, rates = jax.jacfwd(shifted, has_aux=True)(jnp.zeros_like(states[0]))
     return _FieldValues(rates, slopes)
+
+
+@compiled
+def _rates_at(
+    dynamics: Dynamics, basis: Basis | None, weights: Any, segment: Segment, states: States
+) -> Float[Array, "points n"]:
+    return dynamics.field(basis, weights)(segment.nodes(states))
 
 
 class Local(NamedTuple):
@@ -156,7 +166,7 @@ def proposal(shared: Shared, local: Local, weights: Weights | None) -> tuple[Tot
     """The likeliest states under the new weights, and the duals of the equations there."""
     rates = local.rates
     if weights is not None:
-        rates = shared.field_at(local.segment, local.point.states, weights).rates
+        rates = shared.rates_at(local.segment, local.point.states, weights)
     return _proposal(shared.bare, local, rates)
 
 
@@ -185,7 +195,7 @@ def objective(
     states, rates = point.states, local.rates
     if share is not None:
         states = states + share * (target - states)
-        rates = shared.field_at(segment, states, weights).rates
+        rates = shared.rates_at(segment, states, weights)
     value = _augmented(shared.bare, local, rates, states, duals)
     if shared.averages and share is not None:
         moved = point._replace(jacobians=shared.field_at(segment, point.states, weights).jacobians)
