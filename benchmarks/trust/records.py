@@ -104,6 +104,54 @@ def reactor(rng, count=600):
     return run(), {"hidden": 1}, run(), 30
 
 
+def cell(rng, count=500):
+    """A battery's voltage: a charge that integrates the current, a lag, and a resistance."""
+    lag = rng.uniform(0.03, 0.08)
+
+    def run():
+        us = _steps(rng, count, 20, -1, 2)
+        xs = _driven(lambda x, u: np.array([-u / 600, lag * (u - x[1])]), [0.9, 0], us, 1.0)
+        volts = 3.3 + 0.7 * xs[:, 0] + 0.2 * xs[:, 0] ** 2 - 0.03 * xs[:, 1] - 0.04 * us
+        return _held(1.0, [volts + rng.normal(0, 0.002, count)], [us])
+
+    return run(), {"hidden": "auto"}, run(), 30
+
+
+def house(rng, count=480):
+    """A room and its walls, with a heater, the outside air, and sunshine that was not recorded."""
+    hours, leak = np.arange(count) / 2, rng.uniform(0.02, 0.04)
+
+    def rates(x, u):
+        air = 1.5 * u[0] + u[2] + 0.4 * (x[1] - x[0]) + leak * (u[1] - x[0])
+        return np.array([air, 0.05 * (x[0] - x[1]) + 0.01 * (u[1] - x[1])])
+
+    def run():
+        day = np.sin(2 * np.pi * hours / 24)
+        outside = 5 + 4 * day + 3 * _wander(rng, count, 100)
+        sun = 0.2 * np.maximum(day, 0) * _steps(rng, count, 48, 0, 1)
+        us = np.column_stack([_steps(rng, count, 10, 0, 1) > 0.3, outside, sun])
+        ys = _driven(rates, [18, 16], us, 0.5)[:, :1] + rng.normal(0, 0.05, (count, 1))
+        return sfl.Trajectories(hours, ys, us[:, :2], input_mode="held")
+
+    return run(), {"hidden": "auto"}, run(), 48
+
+
+def motor(rng, count=400):
+    """A speed, with dry friction and a load that wanders. Nothing is stated."""
+    dry = rng.uniform(0.2, 0.5)
+
+    def rates(x, u):
+        return 3 * u[0] - 1.5 * x - dry * np.tanh(x / 0.1) - 0.08 * u[1]
+
+    def run():
+        us = np.column_stack([_steps(rng, count, 25, -2, 2), _wander(rng, count, 60)])
+        return _held(
+            0.05, [_driven(rates, [0], us, 0.05)[:, 0] + rng.normal(0, 0.03, count)], [us[:, 0]]
+        )
+
+    return run(), {}, run(), 20
+
+
 def _unlike_runs(run, ts, known, new):
     return (sfl.Trajectories(ts, np.array([run() for _ in range(n)])) for n in (known, new))
 
@@ -186,4 +234,4 @@ def swing(rng):
     return sfl.Trajectories(ts[:330], angles[:330]), {"order": 2}, sfl.Trajectories(ts, angles), 330
 
 
-RECORDS = (oven, tanks, gauge, reactor, drug, ferment, cooling, rivals, swing)
+RECORDS = (oven, tanks, gauge, reactor, cell, house, motor, drug, ferment, cooling, rivals, swing)

@@ -22,7 +22,6 @@ from .prior import make_prior
 from .recording import Recording, record
 from .request import Request
 from .simulated.equation import polished_entries
-from .simulated.linear import linear_fits
 from .simulated.networks import MOST_STATES, rivals
 from .simulated.trials import Trials
 from .verification import verified_model
@@ -60,7 +59,7 @@ def with_chosen_hidden(request: Request) -> Field:
         request.announce(f"Trying {hidden} hidden")
         recording = record(request.data, request.order, hidden, request.affine)
         trials = _trials(request._replace(hidden=hidden), Contest.of(_some(recording)))
-        found = trials.entries("linear", linear_fits(trials))
+        found = rivals(trials, request.equation, only_linear=True)
         if not found or winner([*entries, best := winner(found)]) is not best:
             break
         entries.append(best)

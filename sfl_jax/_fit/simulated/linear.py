@@ -1,4 +1,4 @@
-"""The linear candidates, from one that rests at a known state to one with delays and offsets."""
+"""The linear candidates, from one that starts at rest to one with delays and offsets."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -53,9 +53,9 @@ def network_task(
 
 
 def _rest(trials: Trials) -> np.ndarray:
-    """Where nothing would change: the runs' first state with the inputs off, or else zero."""
+    """The runs' first state, with the inputs off."""
     recording = trials.contest.recording
-    firsts = recording.guess[bounds_of(recording.runs)[0]].mean(axis=0) * trials.is_driven
+    firsts = recording.guess[bounds_of(recording.runs)[0]].mean(axis=0)
     firsts[recording.measured : trials.order * recording.measured] = 0
     return np.pad(firsts, (0, len(trials.data.input_names)))
 
@@ -89,7 +89,7 @@ def _first_weights(trials: Trials, network: Network, is_free: np.ndarray) -> Ite
 
 
 def _starts(trials: Trials, rests: bool) -> tuple[Task, list[Member]]:
-    """A model that `rests` has no constant terms. With inputs, its runs also start at rest."""
+    """A model that `rests` has no constant terms, and its runs start at rest."""
     centre = _rest(trials) if rests else trials.contest.recording.scales.centre
     task, rows = network_task(
         trials, centre, 0, 1, 0 < len(trials.data.input_names) <= _MOST_DELAYS
@@ -101,7 +101,7 @@ def _starts(trials: Trials, rests: bool) -> tuple[Task, list[Member]]:
         values = values_of(replace(network, weights=weights, before=network.before * (not rests)))
         member = trials.member(task, values)
         members.append(member._replace(free=free, precision=LOOSE * free, gain=GAINS[0]))
-    if rests and trials.is_driven:
+    if rests:
         count, size = len(task.per_run), task.space.start_size
         own = 0 * members[0].own + np.append(np.zeros(count), centre[: len(size)] / size)
         precision = np.where(np.arange(own.shape[1]) < count, _OFFSETS, OFF)
@@ -147,9 +147,10 @@ def _best_if_supported(fits: list[Fit], simpler: Fit) -> list[Fit]:
 
 def linear_fits(trials: Trials) -> list[Fit]:
     """From the simplest to the richest that is supported. With inputs, they allow for drift."""
-    drifts = trials.is_driven
-    resting = _family(trials, True, drifts) if trials.has_whole_runs else []
-    free = _family(trials, False, drifts)
+    if not trials.is_driven:
+        return steady_fits(trials)
+    resting = _family(trials, rests=True, drifts=True) if trials.has_whole_runs else []
+    free = _family(trials, rests=False, drifts=True)
     if resting and free:
         likeliest = (min(fits, key=lambda fit: fit.end.at.misfit) for fits in (free, resting))
         free = free if is_supported(*likeliest) else []

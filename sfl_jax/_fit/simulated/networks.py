@@ -17,8 +17,8 @@ from .trials import LOOSE, ROUNDS, Trials, marks
 UNITS = 6
 # The most states for a linear model, for units, and for quadratic terms.
 MOST_STATES, _MOST_BENT_STATES, _MOST_SQUARED = 12, 8, 3
-# Larger misses than this share of the spread may look like noise and not be.
-_SMALL_MISS = 0.1
+# Larger misses than these shares of the spread may look like noise, or like drift, and not be.
+_SMALL_MISS, _MOST_DRIFT = 0.1, 0.25
 # So many variants, for so many rounds, test whether what looks like drift is a nonlinearity.
 _PROBES, _PROBING_ROUNDS = 3, 4
 # Whether each start has quadratic terms, units and an output map; and its `Member.caution`.
@@ -95,26 +95,24 @@ def _networks(trials: Trials, linear: list[Fit], equation: bool) -> list[Entry]:
     return entries
 
 
-def rivals(trials: Trials, equation: bool) -> list[Entry]:
+def rivals(trials: Trials, equation: bool, only_linear: bool = False) -> list[Entry]:
     states = len(trials.contest.recording.spread)
-    if states > MOST_STATES:
+    if states > MOST_STATES or not (linear := linear_fits(trials)):
         return []
-    linear = linear_fits(trials)
-    entries = trials.entries("linear", linear)
-    if not linear or states > _MOST_BENT_STATES:
-        return entries
+    entries, bends = (
+        trials.entries("linear", linear),
+        states <= _MOST_BENT_STATES and not only_linear,
+    )
     best, linear = linear[-1], linear[-len(trials.gains) :]
     if np.any(best.member.drift):
         # Units would fit a slow disturbance as readily as a nonlinearity, and then mislead.
-        if best.redundancy == 1:
-            if not (probes := _probes(trials, best, equation)):
+        if best.redundancy == 1 and winner(entries).error < _MOST_DRIFT:
+            if not (bends and (probes := _probes(trials, best, equation))):
                 return entries
             entries += probes
-        if not (steady := steady_fits(trials)):
-            return entries
-        found = trials.entries("linear", steady)
+        found = trials.entries("linear", steady := steady_fits(trials))
         linear = [fit for fit, entry in zip(steady, found, strict=True) if entry is winner(found)]
         entries += found
     elif best.redundancy == 1 and not best.member.gain and best.end.at.level.max() < _SMALL_MISS:
         return entries  # It leaves only noise.
-    return entries + _networks(trials, linear, equation)
+    return entries + (_networks(trials, linear, equation) if bends and linear else [])
