@@ -6,16 +6,25 @@ from collections.abc import Sequence
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.trees import Stored, fixed, replace
 from .._symbolic import Expression
-from .arrays import Points, Rates, Weights, unless_idle
+from .arrays import Points, Rates, Weights
 from .link_expressions import Coordinate, derived_expression
 from .links import Link, feature_table, link_slope, link_value, smooth_abs
 from .terms import AbstractTerms, Names, TermValues, monomial_name
 
 Rows = Float[Array, "_ points"]
+
+
+def _with_one(rows: Rows) -> Rows:
+    return jnp.concatenate([jnp.ones_like(rows[:1]), rows])
+
+
+def _total(weights: Array, columns: Array) -> Rates:
+    return (weights.mT @ columns)[:, 0].T
 
 
 class DerivedTerms(AbstractTerms):
@@ -60,55 +69,64 @@ class DerivedTerms(AbstractTerms):
     def _coordinates(self, points: Points) -> Rows:
         return (points.joined / self.unit[None]).T
 
-    def _derived(self, w: Rows) -> tuple[Rows, Float[Array, "derived parameters points"]]:
-        """The variables, and their derivatives in their parameters."""
-        features, exponent = feature_table(jnp, w)[self.summands], self.parameters[:, -1:]
-        q = jnp.sum(self.parameters[:, :-1, None] * features, axis=1)
+    def _sums(self, w: Rows, parameters: Stored, summands: Stored) -> Array:
+        """Of features. Unrolled, so that no row is stored for each summand."""
+        features, slots = feature_table(jnp, w), range(summands.shape[-1])
+        rows = (parameters[..., k, None] * features[summands[..., k]] for k in slots)
+        return functools.reduce(jnp.add, rows)
+
+    def _derived(self, w: Rows) -> tuple[Rows, Rows, Rows]:
+        """The variables, and their derivatives in their arguments and in their exponents."""
+        q, exponent = self._sums(w, self.parameters, self.summands), self.parameters[:, -1:]
         value = slope = jnp.zeros_like(q)
         for link in Link:
             own, is_own = link_value(jnp, link, q, exponent), self.links[:, None] == int(link)
             value = jnp.where(is_own, own, value)
             slope = jnp.where(is_own, link_slope(jnp, link, q, exponent, own), slope)
-        in_exponent = value * jnp.log(smooth_abs(jnp, q))
-        return value, jnp.concatenate([slope[:, None] * features, in_exponent[:, None]], axis=1)
+        return value, slope, value * jnp.log(smooth_abs(jnp, q))
 
-    def _factors(self, w: Rows, derived: Rows) -> list[Float[Array, "outputs terms points"]]:
-        table = jnp.concatenate([jnp.ones_like(w[:1]), w, derived])
-        return [table[index] for index in jnp.moveaxis(self.factors, -1, 0)]
+    def _monomials(self, w: Rows) -> Float[Array, "outputs terms points"]:
+        factors = jnp.moveaxis(jnp.where(self.factors > len(w), 0, self.factors), -1, 0)
+        return functools.reduce(jnp.multiply, (_with_one(w)[index] for index in factors))
 
-    def _terms(self, w: Rows, derived: Rows) -> Float[Array, "outputs terms points"]:
-        return functools.reduce(jnp.multiply, self._factors(w, derived))
-
-    def _slopes(self, w: Rows) -> Float[Array, "outputs slopes points"]:
-        derived, gradients = self._derived(w)
-        factors, index = self._factors(w, derived), 1 + len(w) + self.slope_of[:, :, None]
-        outer = 0
-        for k in range(len(factors)):  # The product rule.
-            others = functools.reduce(jnp.multiply, factors[:k] + factors[k + 1 :])
-            hits = self.factors[:, None, :, k] == index
-            outer += jnp.where(hits, self.coefficients[:, None], 0) @ others
-        return outer * jnp.sum(self.directions[..., None] * gradients[self.slope_of], axis=2)
+    def _parts(self, w: Rows) -> tuple[Array, Array]:
+        """The terms, and the slopes."""
+        monomials, (value, in_argument, in_exponent) = self._monomials(w), self._derived(w)
+        index = jnp.maximum(self.factors - len(w), 0)
+        pair = index.max(axis=2), index.sum(axis=2) - index.max(axis=2)  # A term has at most two.
+        first, second = (_with_one(value)[each] for each in pair)
+        outer = sum(  # The product rule.
+            jnp.where(each[:, None] == 1 + self.slope_of[..., None], self.coefficients[:, None], 0)
+            @ (monomials * other)
+            for each, other in zip(pair, (second, first), strict=True)
+        )
+        moves = self._sums(w, self.directions, jnp.asarray(self.summands)[self.slope_of])
+        inner = moves * in_argument[self.slope_of]
+        inner += self.directions[..., -1:] * in_exponent[self.slope_of]
+        return monomials * first * second, outer * inner
 
     def values(self, points: Points) -> TermValues:
         w = self._coordinates(points)
         if not len(self.links):
-            return self._terms(w, w[:0]).mT
-        terms = self._terms(w, self._derived(w)[0])
-        return jnp.concatenate([terms, self._slopes(w) + self.rivals @ terms], axis=1).mT
+            return self._monomials(w).mT
+        terms, slopes = self._parts(w)
+        return jnp.concatenate([terms, slopes + self.rivals @ terms], axis=1).mT
 
     def combined(self, points: Points, centres: Points, weights: Weights) -> Rates:
         w, slots = self._coordinates(points), self.factors.shape[1]
         scaled = weights * self.weights[..., None]
-        if not len(self.links):
-            return jnp.sum(scaled * self._terms(w, w[:0]), axis=1).T
-        derived = unless_idle(jnp.any(self.factors > len(w)), lambda: self._derived(w)[0])
         of_terms = scaled[:, :slots] + self.rivals.mT @ scaled[:, slots:]
-        rates = jnp.sum(of_terms * self._terms(w, derived), axis=1)
-        rates += unless_idle(
-            jnp.any(self.directions != 0),
-            lambda: jnp.sum(scaled[:, slots:] * self._slopes(w), axis=1),
-        )
-        return rates.T
+
+        def plain() -> Array:
+            return _total(of_terms, self._monomials(w))
+
+        def derived() -> Array:
+            terms, slopes = self._parts(w)
+            return _total(of_terms, terms) + _total(scaled[:, slots:], slopes)
+
+        if not len(self.links):
+            return plain()
+        return lax.cond(jnp.any(self.factors > len(w)), derived, plain)
 
     def deviations(self) -> Array:
         return self.weights

@@ -46,7 +46,7 @@ class Reduced:
     def without(self, nuisance: np.ndarray) -> "Reduced":
         """With the standard normal weights of these rows integrated out."""
         root = inverse_factor(nuisance.T @ nuisance)
-        maps = {output: each @ root.T for output, each in self.maps.items()}
+        maps = {output: (root @ each.T).T for output, each in self.maps.items()}
         offset = self.offset - 2 * np.log(root.diagonal()).sum()
         return Reduced(maps, root @ self.labels, self.budget, offset, self.paid)
 
@@ -77,7 +77,9 @@ def reduced(
     spectrum, axes = np.linalg.eigh(covariance * unit * unit[:, None])
     kept = spectrum > 1e-11 * spectrum[-1]
     tests = (axes[:, kept] * unit[:, None] / np.sqrt(spectrum[kept])).T @ tests
-    return Reduced(whole.pulled_back(list(instruments), tests), tests @ labels, budget)
+    # Stored by columns, a map takes half the time to multiply a few functions by.
+    maps = {o: np.asfortranarray(x) for o, x in whole.pulled_back(list(instruments), tests).items()}
+    return Reduced(maps, tests @ labels, budget)
 
 
 def smooth_functions(w: np.ndarray, count: int) -> np.ndarray:
