@@ -19,6 +19,7 @@ from .._symbolic import quoted
 from .all_data import AllData, Tally
 from .candidate import Candidate
 from .choice import Choice
+from .exact_coefficients import with_exact_coefficients
 from .padding import padded_expansion, padded_posterior, whole_kernel
 from .recording import Recording
 from .terms.certainty import certainty
@@ -89,6 +90,7 @@ def _solved(
         return candidate.with_hyper(kernel=without_slopes(candidate.hyper.kernel))
 
     def padded(candidate: Candidate) -> Candidate:
+        candidate = candidate if filter is not None else with_exact_coefficients(candidate)
         own, posterior = candidate.expansion, candidate.posterior
         posterior = posterior and padded_posterior(posterior, own, prior)
         return replace(candidate, expansion=padded_expansion(own, prior), posterior=posterior)

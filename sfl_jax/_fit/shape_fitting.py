@@ -55,13 +55,14 @@ def with_final_parameters(candidate: Candidate) -> Candidate:
     """The field exactly as its equations print. The posterior keeps the slopes' uncertainty."""
     if (found := _restricted(candidate)) is None:
         return candidate
-    weights = found.held.astype(candidate.weights.dtype)
-    return replace(
-        candidate,
-        weights=weights,
-        expansion=_expansion(candidate.problem.dynamics, weights),
-        neg_log_evidence=candidate.neg_log_evidence + float(found.cost),
-    )
+    held = with_weights(candidate, found.held)
+    return replace(held, neg_log_evidence=candidate.neg_log_evidence + float(found.cost))
+
+
+def with_weights(candidate: Candidate, weights: np.ndarray) -> Candidate:
+    weights = weights.astype(candidate.weights.dtype)
+    expansion = _expansion(candidate.problem.dynamics, weights)
+    return replace(candidate, weights=weights, expansion=expansion)
 
 
 @cold_program

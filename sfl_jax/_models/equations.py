@@ -19,6 +19,7 @@ from .lawful_equations import potential_names, spelling
 if TYPE_CHECKING:
     from .field import Field
 
+_CANCELLED = 1e-6  # What rounding may leave of a sum of coefficients, in float32.
 _KNOWN = Expression("opaque", value="known")
 _columns = cold_program(lambda kernel, points: kernel.features(points, points).values[0])
 
@@ -54,7 +55,10 @@ def equations(field: "Field", source: Callable[[], str]) -> Equations:
 
     def add(direction: np.ndarray, term: Expression, value: float, index: int = -1) -> None:
         for row in np.flatnonzero(direction * value):
-            rows[row][term] = rows[row].get(term, 0.0) + float(direction[row] * value)
+            part = float(direction[row] * value)
+            rows[row][term] = rows[row].get(term, 0.0) + part
+            if abs(rows[row][term]) < _CANCELLED * abs(part):
+                del rows[row][term]
             if index >= 0:
                 gradients[row].setdefault(term, {})[index] = direction[row]
 

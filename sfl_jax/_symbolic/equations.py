@@ -57,7 +57,7 @@ class Equations(str):
         rests = {
             k: f"...  # {x:.2%} of this rate has no equation" for k, x in kernel_share.items() if x
         }
-        lines = [_line(key, _sum(row), rests.get(key, "")) for key, row in rows.items()]
+        lines = [_line(key, _sum(_rounded(row)), rests.get(key, "")) for key, row in rows.items()]
         lines += [f"{quoted(key)} = {as_text(value)}" for key, value in definitions.items()]
         result = cls("\n".join(lines) if text is None else text)
         result.terms, result.errors, result.probabilities = (
@@ -160,6 +160,11 @@ def _unused(word: str, taken: set[Any]) -> str:
 
 def _sum(row: Row) -> Expression:
     return total(coefficient * term for term, coefficient in row.items())
+
+
+def _rounded(row: Row) -> Row:
+    """To the digits that are printed, so that a coefficient that would print as 1 is left out."""
+    return {term: float(f"{coefficient:.6g}") for term, coefficient in row.items()}
 
 
 def _line(state: str, rate: Expression, rest: str) -> str:
