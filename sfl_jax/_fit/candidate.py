@@ -37,6 +37,7 @@ class Candidate:
     expansion: The field of `weights`.
     cost: The negative log prior of its hyperparameters.
     terms_cost: That of its selected terms.
+    is_cut_short: Whether longer equations scored better, but were refused as patchwork.
     radius: How far one round of tuning may move a hyperparameter.
     tick: Called after each compiled step, for the progress bar.
     """
@@ -53,6 +54,7 @@ class Candidate:
     neg_log_evidence: float = np.inf
     cost: float = 0.0
     terms_cost: float = 0.0
+    is_cut_short: bool = False
     radius: float = np.inf
 
     @cached_property

@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from .._kernels import AbstractKernel, DerivedTerms, terms_of
+from .._kernels import AbstractKernel, DerivedTerms, Gated, Sum, terms_of
 from .._kernels.hamiltonian import learns_damping
 from .._numerics.trees import replace
 from .candidate import Candidate
+from .padding import gates_of
 from .shape_fitting import with_final_parameters, with_fitted_parameters
+from .terms.search import REMAINDER_COST
 from .terms.selection import Selected, select, sure_rows
 from .tuning import Space, noise_from_shares, noise_shares
 
@@ -17,6 +19,7 @@ _SEARCH_NOISE = (1e-2, 1e-3, 1e-4, 1e-4)
 _EXACT = 1e-6
 _NEGLIGIBLE_PROCESS = 0.05
 _FAR_BEHIND = 100.0  # Nats.
+_FIRST_GATE = 0.1
 
 
 def sparse_candidate(smooth: Candidate, earlier: Candidate | None = None) -> Candidate:
@@ -37,40 +40,72 @@ def sparse_candidate(smooth: Candidate, earlier: Candidate | None = None) -> Can
     # Terms that are far behind are slow to refine, and the search will probably replace them.
     is_behind = plain.score > bar + _FAR_BEHIND
     plain = plain if is_behind else refined(plain)
-    best = _searched(plain, smooth, bar)
+    is_cut_short = earlier is not None and earlier.is_cut_short
+    best = _searched(plain, smooth, bar, _SEARCH_NOISE[: 1 if is_cut_short else None])
     if is_behind and not best.score < bar + _FAR_BEHIND:
         best = min(best, refined(plain), key=lambda candidate: candidate.score)
     if earlier is None:
         return best
     found = [best, earlier]
+    if is_cut_short or best.is_cut_short:
+        found.append(_with_remainder(best, smooth))
     if best.terms_cost != plain.terms_cost and _runs_out(smooth):
         found.append(_searched(_saturating(smooth, plain), smooth, np.inf))
     return min(found, key=lambda candidate: candidate.score)
 
 
-def _searched(best: Candidate, smooth: Candidate, bar: float) -> Candidate:
+def _searched(
+    best: Candidate, smooth: Candidate, bar: float, levels: tuple[float, ...] = _SEARCH_NOISE
+) -> Candidate:
     """Each round is about the best terms if they score below `bar`, or else about `smooth`."""
-    prior = smooth.prior
-    for level in _SEARCH_NOISE:
+    prior, has_pretended = smooth.prior, False
+    for level in levels:
         about = best if best.score < bar else smooth
         explains = about is best and _leaves_only_noise(best)
         selected, doubted = select(about, smooth, prior.inner(best.hyper.kernel), level, explains)
         best = _with_equal_kernel(best, prior.with_inner(doubted))
         trial = best if selected is None else refined(_started(about, smooth, selected))
+        if has_pretended and _is_patchwork(trial, best):
+            return replace(best, is_cut_short=True)
         gain, best = best.score - trial.score, min(best, trial, key=lambda each: each.score)
         if about.noise_share > level / 3:  # Only a new linearisation could find anything new.
             if not (best.score < bar and gain > (0 if about is smooth else 1)):
                 break
         elif not gain > 0 and best.noise_share < _EXACT:
             break
+        has_pretended |= about.noise_share <= level / 3
     return best
+
+
+def _is_patchwork(trial: Candidate, shorter: Candidate) -> bool:
+    """Whether further terms only chip at a misfit.
+
+    Precise measurements show small effects that no short equation holds. The evidence would pay
+    for any number of terms to follow them, where the right terms would remove most of the noise.
+    """
+    is_longer = trial.terms_cost > shorter.terms_cost and trial.score < shorter.score
+    is_as_noisy = trial.noise_share > shorter.noise_share / 2
+    return is_longer and is_as_noisy and not _leaves_only_noise(trial)
+
+
+def _with_remainder(sparse: Candidate, smooth: Candidate) -> Candidate:
+    """With a kernel that is tuned to what the terms leave, where remainders are allowed."""
+    prior = sparse.prior
+    if prior.no_terms is None or prior.must_be_equation:
+        return sparse
+    own = prior.inner(sparse.hyper.kernel)
+    gates = np.where(gates_of(own) > 0, gates_of(own), _FIRST_GATE)
+    kernel = Sum((Gated(prior.inner(smooth.hyper.kernel), gates), terms_of(own)))
+    cost = 2 * sparse.terms_cost + REMAINDER_COST * np.sum(gates_of(own) == 0)
+    return refined(_started(sparse, smooth, Selected(kernel, float(cost))), kernel=True, rounds=3)
 
 
 def _stands_out(sparse: Candidate, smooth: Candidate) -> bool:
     """Whether it beats the smooth model, and no other terms came close to its own."""
     kernel = sparse.prior.inner(sparse.hyper.kernel)
     is_default = isinstance(terms_of(kernel), DerivedTerms)
-    return is_default and sparse.score < smooth.score and bool(sure_rows(kernel).all())
+    is_ahead = sparse.score < smooth.score and not sparse.is_cut_short
+    return is_default and is_ahead and bool(sure_rows(kernel).all())
 
 
 def _runs_out(smooth: Candidate) -> bool:

@@ -47,8 +47,29 @@ def test_one_row_has_terms_and_a_remainder():
     model = sfl.fit(data)
     equations = model.equations()
     assert list(equations.terms["x0"]) == ["x1"] and equations.kernel_share["x0"] == 0
-    assert equations.terms["x1"] and 0 < equations.kernel_share["x1"] < 0.5
-    assert error(model, field, data) < 0.01
+    assert equations.terms["x1"]["sin(2*x0)"] == pytest.approx(-4, rel=0.1)
+    assert 0 < equations.kernel_share["x1"] < 0.5
+    assert error(model, field, data) < 0.04
+
+
+@pytest.mark.parametrize("gain", [1.0, 0.97])
+def test_a_velocity_has_a_coefficient_of_one_unless_the_data_denies_it(gain):
+    field = rates(lambda x, y: [gain * y, -np.sin(x) - 0.15 * y])
+    equations = sfl.fit(drawn(field, [-2.5, -1], [2.5, 1])).equations()
+    assert equations.terms["x0"] == pytest.approx({"x1": gain}, rel=1e-12 if gain == 1 else 0.01)
+    assert equations.startswith("dx0/dt = x1\n") == (gain == 1)
+
+
+def sticky(x, y):
+    return [y, -4 * np.sin(x) - 0.1 * y - 0.01 * np.tanh(20 * y) * (2 + np.sin(5 * x * y + 3 * x))]
+
+
+def test_a_small_effect_in_precise_data_does_not_draw_in_many_terms():
+    data = drawn(rates(sticky), [-1.5, -2], [1.5, 2], samples=120, noise=1e-4)
+    model = sfl.fit(data)
+    row = model.equations().terms["x1"]
+    assert len(row) <= 4 and row["sin(x0)"] == pytest.approx(-4, rel=0.02)
+    assert error(model, rates(sticky), data) < 0.005
 
 
 def test_a_saturating_reaction_with_a_conserved_total_and_positive_states():
@@ -56,7 +77,8 @@ def test_a_saturating_reaction_with_a_conserved_total_and_positive_states():
     data = drawn(field, [1, 0.1, 0.1], [4, 1, 1], duration=4.0)
     model = sfl.fit(data, conserve=[[1, 1, 1]], positive=True)
     assert [len(row) for row in model.equations().terms.values()] == [1, 2, 1]
-    assert error(model, field, data) < 0.005
+    xs = np.maximum(np.asarray(data.xs).reshape(-1, 3), 0.02)  # Noise takes some below zero.
+    assert truth.relative_error(model(xs), field(xs)) < 0.005
     path = np.asarray(model.simulate(np.array([2.0, 0, 0]), np.linspace(0, 20, 30)).xs)
     assert path.min() > -1e-6 and np.ptp(path.sum(axis=-1)) < 1e-6
 

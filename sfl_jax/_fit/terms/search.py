@@ -202,12 +202,15 @@ def _with_remainders(best: Fit, kernel: np.ndarray) -> _Options:
     images = problem.image(output, kernel)
     rests = [(problem.without(gate * images), gate) for gate in _GATES]
     smooth = _Row(fitted(rests[0][0], best.table, (), 0), 1.0)
-    mixed = min((_Row(Fit(rest, best.table, best.terms), gate) for rest, gate in rests), key=_score)
-    if mixed.score < best.score + REMAINDER_COST / 2:  # Fewer terms may then do.
-        problem.budget.left = max(problem.budget.left, _WORK / 10)
-        mixed = mixed._replace(fit=improved(mixed.fit.with_terms(best.terms, 8), {}))
+    mixed = [_Row(Fit(rest, best.table, best.terms), gate) for rest, gate in rests]
+    # If the kernel alone wins, most terms are makeshifts, whose cost hides what the rest can do.
+    mixed = mixed[1:4] if smooth.score < best.score else [min(mixed, key=_score)]
+    for k, row in enumerate(mixed):
+        if min(row.score, smooth.score) < best.score + REMAINDER_COST / 2:  # Fewer terms may do.
+            problem.budget.left = max(problem.budget.left, _WORK / 10)
+            mixed[k] = row._replace(fit=improved(row.fit.with_terms(best.terms, 8), {}))
     whole = _Row(best, 0.0)
-    return _Options(whole, min(whole, smooth, mixed, key=_score), smooth.score)
+    return _Options(whole, min(whole, smooth, *mixed, key=_score), smooth.score)
 
 
 def _score(each: Fit | _Row | Rival) -> float:
@@ -227,6 +230,9 @@ def _explored(best: Fit, screen: Screen, seen: dict[frozenset, float], bar: floa
         bases = [linear, best.terms, linear + derived]
         for variable in best.variables if len(best.variables) > 1 else []:
             bases.append(linear + [term for term in derived if variable not in term.derived])
+        if len(derived) > 2:  # The others may stand in for one more factor of the main one.
+            sizes = dict(zip(best.terms, np.abs(best.weights), strict=True))
+            bases.append([*linear, max(derived, key=sizes.__getitem__)])
         for terms in bases:
             if form_of(terms) not in tried and best.problem.budget.left > 0:
                 tried.add(form_of(terms))
