@@ -92,6 +92,7 @@ def habits_of(fit: Fit) -> Habits:
         precision=member.precision,
         is_learned=task.is_learned,
         per_run=task.per_run,
+        drift=member.drift if np.any(member.drift) else None,
     )
 
 

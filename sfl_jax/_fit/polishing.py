@@ -64,7 +64,9 @@ class Fit(NamedTuple):
     def plain(self) -> "Fit":
         """At the same point, with the whole misses in the place of what drift leaves of them."""
         drift = self.member.drift
-        return self.descended(0, drift=0 * drift) if np.any(drift) else self
+        return (
+            self.descended(0, drift=0 * drift).with_member(self.member) if np.any(drift) else self
+        )
 
     def with_member(self, member: Member) -> "Fit":
         return Fit(self.task, self.end._replace(member=member))

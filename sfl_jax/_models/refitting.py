@@ -186,12 +186,22 @@ def _refine(
 ) -> "Field":
     field, law, habits = as_dtype((field, law, habits), data.xs.dtype)
     assert field.estimate is not None
-    task, count = _task(law, habits, data, nodes, tune & habits.is_learned), len(habits.per_run)
+    # The stored noise holds the drift too, so the level of what is left has to be found.
+    drifts, count = habits.drift is not None, len(habits.per_run)
+    task = _task(law, habits, data, nodes, (tune or drifts) & habits.is_learned)
     first = jax.tree.map(lambda x: x[0], first_members(task, habits, data))
     # The spread of new starts is unknown, and what had no uncertainty was switched off.
     loose = jnp.where(jnp.arange(first.own.shape[1])[None] < count, first.own_precision, 0)
     is_free = jnp.any(field.estimate.root != 0, axis=1)
     first = first._replace(free=is_free, own_precision=loose, precision=habits.precision)
+    if drifts:  # A free start could stand in for drift, so runs that begin as usual are held there.
+        found = searched(tracked, held(task), first_members(held(task), habits, data), 1e-2).member
+        first = first._replace(
+            own=found.own,
+            own_mean=found.own_mean,
+            own_precision=found.own_precision,
+            drift=habits.drift,
+        )
 
     found, is_converged = searched(_descended, task, first, habits.gain, steps)
     member = _differentiable(task, first, found)
@@ -207,8 +217,9 @@ def _refine(
     )
     named = len(field.estimate.names)
     reach = NORMAL_95 * jnp.where(is_free, unit, 0)[:named]
+    level = linearise(task, member._replace(drift=None)).level if drifts else at.level
     noise = habits.noise.replace(
-        measurement=at.level * habits.noise.measurement, relative=at.level * habits.noise.relative
+        measurement=level * habits.noise.measurement, relative=level * habits.noise.relative
     )
     estimate = replace(
         field.estimate,

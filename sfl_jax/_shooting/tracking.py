@@ -37,6 +37,7 @@ class Habits(eqx.Module):
         window: How many of a run's latest samples tell of its present state.
         density: Steps per unit of time that integrate the model accurately.
         precision: Of the weights' prior in the fit, which estimated the noise that `is_learned`.
+        drift: The fit's `Member.drift`, which `refine` allows for again.
     """
 
     space: Space
@@ -51,6 +52,7 @@ class Habits(eqx.Module):
     precision: Float[Stored, " p"]
     is_learned: Bool[Stored, " k"]
     per_run: tuple[int, ...] = eqx.field(static=True, default=())
+    drift: Float[Stored, " k"] | None = None
 
 
 class Followed(NamedTuple):
@@ -219,6 +221,7 @@ def part(
 
 
 def follow(law: AbstractLaw, habits: Habits, data: Trajectories, lead: np.ndarray) -> Followed:
+    habits = replace(habits, drift=None)  # It is not used, and would compile another program.
     runs, counts = np.arange(len(data)), np.sum(data.present, axis=1)
     skipped = np.maximum(lead - habits.window, 0) * (law.start_time is None)
     # Shapes do not depend on the window, so that models of one structure share compiled code.

@@ -67,6 +67,7 @@ def test_the_drift_of_a_room_is_not_learned_as_dynamics():
     model = sfl.fit(train, **stated)
     assert model.report.choice == "linear" and model.report.verdict == "approximate"
     assert model.score(test, lead).rmse[0] < 1.2  # The room alone wanders by 0.6 degrees.
+    assert sfl.refine(train, model).score(test, lead).rmse[0] < 1.2
 
     def width(shift):
         ts, xs, us = test.ts[0], test.xs[0], test.us[0]
