@@ -15,7 +15,6 @@ from .candidate import Candidate
 from .contest import Contest, Entry, held_out_samples, winner
 from .contracting import contracting_candidates, solved_afresh, training_layout
 from .kernel_model import polished, rough_candidates
-from .padding import padded_expansion
 from .prior import Prior
 from .sparse_model import sparse_candidate, with_finer_nodes
 from .tuning import noise_shares
@@ -29,6 +28,8 @@ _TUNING_COST = 3.0
 # A misfit below this share of the spread is not worth other candidates.
 _SLIGHT_MISFIT, _MUCH_NOISE = 0.02, 0.1
 LEAST_SAMPLES_TO_SPLIT = 30
+# The other settings of the contracting candidate seldom beat its first by more than this factor.
+_WITHIN_TUNING = 1.2
 # The smooth model is left rough if the sparse one leads by this many nats with this few weights per
 # output, and its process noise is negligible beside the measurements' or within truncation.
 _CLEAR_LEAD = 10.0
@@ -91,11 +92,16 @@ def best_candidate(
 
     contest = Contest.of(smooth.layout.recording)
     trials = [(name, one) for name, one in candidates.items() if name == "sparse" or not equation]
+    pulled = []
     if prior.no_terms is not None and not equation and (has_misfit or name == "first pass"):
-        trials += [("contracting", one) for one in contracting_candidates(smooth)]
+        pulled = [("contracting", one) for one in contracting_candidates(smooth)]
+    trials += pulled[:1]
     entries = _entries(contest, smooth, trials)
     announce("Simulating")
-    everyone = entries + (rivals(contest, choice) if has_misfit else [])
+    others = rivals(contest, choice) if has_misfit else []
+    if pulled and entries[-1].error < _WITHIN_TUNING * min(e.error for e in entries + others):
+        trials, entries = trials + pulled[1:], entries + _entries(contest, smooth, pulled[1:])
+    everyone = entries + others
     best = winner(everyone)
     if best.name == name and not is_inexact:  # Its own estimate knows the noise, and all the data.
         best = best._replace(finish=None)
@@ -129,13 +135,9 @@ def _entries(
     entries, density = [], None
     for name, candidate in trials:
         refit = solved_afresh(replace(candidate, layout=layout), refine=name != "first pass")
-        given, expansion = (
-            refit.problem.dynamics.given,
-            padded_expansion(refit.expansion, refit.prior),
-        )
-        law = Coded(
-            None, None, recording.measured, held=(Learned(expansion, given.baseline, given.known),)
-        )
+        given = refit.problem.dynamics.given
+        learned = Learned(refit.expansion, given.baseline, given.known)
+        law = Coded(None, None, recording.measured, held=(learned,))
         noise = (smooth if name in ("first pass", "contracting") else candidate).hyper.noise
         habits = habits_from(
             law, refit.centres, recording.spread, noise, recording.usual_step, np.inf

@@ -19,8 +19,8 @@ from .layout import Layout, lay_out
 from .tuning import noise_from_shares
 
 # Per time scale of the data, and in spreads.
-_PULLS = (1.0, 2.0, 4.0)
-_LENGTHSCALES = (1.0, 1.5, 2.2)
+_PULLS = (2.0, 1.0, 4.0)
+_LENGTHSCALES = (1.5, 1.0, 2.2)
 _MEASUREMENT_NOISE = 0.1
 _PROCESS_NOISE = 0.15
 _REFIT_STEPS = 3
@@ -39,7 +39,7 @@ def solved_afresh(candidate: Candidate, refine: bool = True) -> Candidate:
 
 
 def contracting_candidates(smooth: Candidate) -> list[Candidate]:
-    """One for each setting, still unsolved."""
+    """One for each setting, still unsolved. The middle setting comes first."""
     return [_with_setting(smooth, *s) for s in itertools.product(_PULLS, _LENGTHSCALES)]
 
 

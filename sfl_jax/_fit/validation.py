@@ -61,8 +61,8 @@ def stretches(layout: Layout, is_wanted: np.ndarray) -> Pieces:
     """The usual pieces, each cut down to the wanted samples in it."""
     first, last, horizon = make_pieces(layout)
     nodes = layout.position[is_wanted]
-    first = nodes[np.searchsorted(nodes, first).clip(max=len(nodes) - 1)]
-    is_inside = (first < last) & (np.diff(first, append=np.inf) > 0)
+    first = np.append(nodes, layout.size)[np.searchsorted(nodes, first)]
+    is_inside = first < last
     return (
         Pieces(first[is_inside], last[is_inside], horizon)
         if is_inside.any()
