@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import sfl_jax as sfl
-from sfl_jax._fit.layout import least_parts, usual_parts
+from sfl_jax._fit.layout import first_layout, least_parts, usual_parts
 from sfl_jax._fit.recording import record
+from sfl_jax._fit.validation import stretches
 
 
 def recorded(ts, xs, **options):
@@ -36,3 +37,13 @@ def test_a_state_known_only_at_the_start_may_move_by_its_size():
     xs = np.full((3, 8, 2), np.nan)
     xs[:, 0, 0], xs[..., 1] = [4.0, 4.1, 3.9], np.arange(8)
     assert recorded(np.arange(8.0), xs).spread[0] == pytest.approx(4, rel=0.01)
+
+
+@pytest.mark.parametrize("runs", [2, 3, 4])
+def test_held_out_rollouts_stay_inside_the_held_out_runs(runs):
+    xs = np.random.default_rng(0).normal(size=(runs, 20, 1))
+    recording = record(sfl.Trajectories(np.arange(20.0), xs), 1, 0, True)
+    layout = first_layout(recording, sfl.CentredAdams(4), 4096)
+    first, last, _ = stretches(layout, recording.runs == 1)
+    nodes = layout.position[recording.runs == 1]
+    assert first.min() == nodes.min() and last.max() == nodes.max()

@@ -360,7 +360,8 @@ def cost_of(terms: Terms, table: Table, paid: frozenset = frozenset()) -> float:
             cost = min(cost, term._replace(monomial=()).cost(table) + _REPEAT_COST)
         rates.add((term.monomial, frozenset(term.derived)))
         total += cost
-    return total - orders([term.output for term in terms])
+    # With the discount too, many derived terms would be a cheap imitation of a kernel.
+    return total - orders([term.output for term in terms if not term.derived])
 
 
 def is_one_power(derived: Sequence[Variable]) -> bool:
