@@ -114,7 +114,8 @@ def test_units_origin_order_and_padding_change_nothing(field):
     rng = np.random.default_rng(0)
     ts, xs = truth.runs(field, noise=0.02, **SHAPE)
     units, minute, order = 10 ** rng.uniform(-3, 3, 2), 60.0, rng.permutation(4)
-    units[0] **= field is bumpy  # An angle in radians saves its sine a parameter.
+    if field is not bumpy:  # Radians, and a velocity in their units, each save a parameter.
+        units = np.array([1, 1 / minute])
     junk = rng.normal(size=(4, 5, 2))
     data = sfl.Trajectories(
         np.hstack([1.7e9 + minute * ts[order], junk[..., 0]]),
