@@ -29,7 +29,7 @@ _TUNING_COST = 3.0
 _SLIGHT_MISFIT, _MUCH_NOISE = 0.02, 0.1
 LEAST_SAMPLES_TO_SPLIT = 30
 # The other settings of the contracting candidate seldom beat its first by more than this factor.
-_WITHIN_TUNING = 1.2
+_WITHIN_TUNING = 2.0
 # The smooth model is left rough if the sparse one leads by this many nats with this few weights per
 # output, and its process noise is negligible beside the measurements' or within truncation.
 _CLEAR_LEAD = 10.0
@@ -99,7 +99,8 @@ def best_candidate(
     entries = _entries(contest, smooth, trials)
     announce("Simulating")
     others = rivals(contest, choice) if has_misfit else []
-    if pulled and entries[-1].error < _WITHIN_TUNING * min(e.error for e in entries + others):
+    to_beat = min((e.error for e in entries + others if e.is_equation), default=np.inf)
+    if pulled and entries[-1].error < _WITHIN_TUNING * to_beat:
         trials, entries = trials + pulled[1:], entries + _entries(contest, smooth, pulled[1:])
     everyone = entries + others
     best = winner(everyone)
