@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from .._engine.dynamics import Dynamics
-from .._kernels import DerivedTerms, Points, terms_of
+from .._kernels import DerivedTerms, Points, terms_of, with_terms
 from .._numerics.compiling import cold_program
 from .._numerics.trees import replace
 from .candidate import Candidate
 from .shape_fitting import with_weights
 
 _MOST_DEVIATIONS = 3.0
-_MOST_GAP = 0.1
+_MOST_GAP, _NO_ROOM = 0.1, 1e-9
 _LEFT_VARIANCE = 1e-4  # A share of what it was, so that the precision stays well conditioned.
 
 # The gradient of a coefficient in the weights, and its exact value.
@@ -27,7 +27,8 @@ def with_exact_coefficients(candidate: Candidate) -> Candidate:
         return candidate
     weights = np.array(candidate.weights, float).ravel()
     places = np.arange(len(weights)).reshape(len(terms.weights), -1)
-    conditions = [*_cancellations(candidate, terms, places), *_unit_rates(candidate)]
+    units = dict(_unit_rates(candidate))
+    conditions = [*_cancellations(candidate, terms, places), *units.values()]
     if not conditions:
         return candidate
     # The slopes of derived variables come last among each output's weights, and stay at zero.
@@ -44,8 +45,25 @@ def with_exact_coefficients(candidate: Candidate) -> Candidate:
     posterior = replace(
         candidate.posterior, precision=precision[None].astype(candidate.states.dtype)
     )
+    for entry, (gradient, value) in units.items():
+        if np.count_nonzero(gradient) == 1 and abs(gradient @ weights - value) < 1e-9:
+            is_term = (gradient != 0).reshape(places.shape)[:, -terms.weights.shape[1] :]
+            candidate, weights[gradient != 0] = _in_baseline(candidate, entry, is_term), 0
     weights = weights.reshape(np.shape(candidate.weights))
     return with_weights(replace(candidate, posterior=posterior), weights)
+
+
+def _in_baseline(candidate: Candidate, entry: tuple[int, int], is_term: np.ndarray) -> Candidate:
+    """With a unit rate in the given part, and no room left in its term, so `refine` keeps it."""
+    prior, given = candidate.prior, candidate.problem.dynamics.given
+    assert given.baseline is not None
+    matrix, inner = np.array(given.baseline.matrix), prior.inner(candidate.hyper.kernel)
+    matrix[entry] += 1
+    sizes = np.asarray(terms_of(inner).weights)
+    terms = replace(terms_of(inner), weights=np.where(is_term, _NO_ROOM * sizes, sizes))
+    candidate = candidate.with_hyper(kernel=prior.with_inner(with_terms(inner, terms)))
+    baseline = replace(given.baseline, matrix=matrix)
+    return candidate.with_dynamics(given=replace(given, baseline=baseline))
 
 
 def _cancellations(candidate: Candidate, terms: Any, places: np.ndarray) -> Iterator[Condition]:
@@ -67,7 +85,7 @@ def _cancellations(candidate: Candidate, terms: Any, places: np.ndarray) -> Iter
                 yield gradient, 0.0
 
 
-def _unit_rates(candidate: Candidate) -> Iterator[Condition]:
+def _unit_rates(candidate: Candidate) -> Iterator[tuple[tuple[int, int], Condition]]:
     """In `dx/dt = c v`, the state `v` is most often the velocity of `x`."""
     slopes = np.asarray(candidate.point.jacobians, float)
     slopes = slopes[candidate.layout.nodes(candidate.states)[1]]
@@ -79,7 +97,7 @@ def _unit_rates(candidate: Candidate) -> Iterator[Condition]:
         xs[1, state] += spread[state]
         design = _design(candidate.problem.dynamics, Points(xs, start.u))
         before, after = np.asarray(design, float).reshape(*xs.shape, -1)[:, row]
-        yield (after - before) / spread[state], 1.0
+        yield (row, state), ((after - before) / spread[state], 1.0)
 
 
 @cold_program

@@ -93,7 +93,10 @@ class DerivedTerms(AbstractTerms):
         """The terms, and the slopes."""
         monomials, (value, in_argument, in_exponent) = self._monomials(w), self._derived(w)
         index = jnp.maximum(self.factors - len(w), 0)
-        pair = index.max(axis=2), index.sum(axis=2) - index.max(axis=2)  # A term has at most two.
+        pair = (
+            (last := index.max(axis=2)),
+            index.sum(axis=2, dtype=index.dtype) - last,
+        )  # At most two.
         first, second = (_with_one(value)[each] for each in pair)
         outer = sum(  # The product rule.
             jnp.where(each[:, None] == 1 + self.slope_of[..., None], self.coefficients[:, None], 0)

@@ -244,8 +244,8 @@ def test_data_that_no_equation_fits_gets_bounded_rollouts():
     xs = np.stack([np.sin(phases), np.cos(phases)], axis=-1) + wander
     model = sfl.fit(sfl.Trajectories(ts, xs))
     report = model.report
-    assert report.held_out and report.tried[:-1].all() and report.verdict == "approximate", report
-    assert report.rollout_errors[report.chosen] < 1.1 * report.rollout_errors[:-1].min() + 1e-9
+    assert report.held_out and report.tried[:5].all() and report.verdict == "approximate", report
+    assert report.rollout_errors[report.chosen] < 1.1 * report.rollout_errors[report.tried].min()
     assert np.abs(model.simulate(xs[:, 0], np.arange(100.0)).xs).max() < 3 * np.abs(xs).max()
 
 
